@@ -1,0 +1,1 @@
+"""Conversations, their tokens, and the contract between an env and a policy."""

@@ -1,0 +1,1 @@
+"""Environments, their specs, and the graph of transforms around them."""

@@ -1,0 +1,1 @@
+"""Prompt files, built-in tasks and answer checking."""

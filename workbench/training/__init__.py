@@ -1,0 +1,1 @@
+"""Collectors, the trainer, evaluation and run folders."""
