@@ -1,0 +1,1 @@
+"""Ten objectives of classic control, each written to be read beside its paper."""

@@ -1,0 +1,39 @@
+"""What the off-policy objectives share: a discount, and target networks that trail behind."""
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from workbench.objectives.classic.batch import mean, within
+from workbench.objectives.classic.networks import follow, target_of
+
+
+class OffPolicyLoss(nn.Module):
+    """Holds the named networks, and a copy of each in ``targets``."""
+
+    def __init__(self, gamma: float, tau: float, delay: int = 1, **networks: nn.Module) -> None:
+        super().__init__()
+        self.gamma, self.tau = within("gamma", gamma, 0, 1), within("tau", tau, 0, 1)
+        self.delay = int(within("policy_delay", delay, 1))
+        for name, network in networks.items():
+            self.add_module(name, network)
+        self.targets = nn.ModuleDict({name: target_of(net) for name, net in networks.items()})
+        self.set_extra_state(0)
+
+    def update_targets(self) -> None:
+        """Move the target networks a share ``tau`` of the way. Call it after every step."""
+        for name, target in self.targets.items():
+            follow(target, getattr(self, name), self.tau)
+        self.set_extra_state(self._updates + 1)
+
+    def get_extra_state(self) -> int:
+        return self._updates
+
+    def set_extra_state(self, state: int) -> None:
+        # `forward` reads the flag and not the count, which would be compiled anew at every step.
+        self._updates, self._actor_is_due = state, state % self.delay == 0
+
+
+def fit(batch: TensorDictBase, q: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared errors of ``[critics, *batch]`` values, summed, and each step's largest error."""
+    error = q - target
+    return mean(batch, error.square().sum(0)), error.detach().abs().amax(0)
