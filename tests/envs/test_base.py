@@ -1,0 +1,153 @@
+from contextlib import contextmanager
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+import workbench as wb
+from tests.envs.helpers import Counter, Rows, Words, constant, flat
+
+
+def test_a_rollout_records_each_step_of_an_env_that_updates_in_place():
+    out = Counter(3).rollout(policy=constant(0.5))
+    assert flat(out["observation"]) == [0, 1, 2]
+    assert flat(out["next", "observation"]) == [1, 2, 3]
+    assert flat(out["next", "reward"]) == [0.5] * 3
+    assert flat(out["next", "terminated"]) == [False, False, True]
+    assert not out["next", "truncated"].any() and not out["done"].any()
+
+
+def test_rows_reset_as_they_end_and_no_step_crosses_a_reset():
+    out = Counter([2, 3]).rollout(5, break_when_any_done=False)
+    assert flat(out["observation"]) == [[0, 1, 0, 1, 0], [0, 1, 2, 0, 1]]
+    assert flat(out["next", "observation"]) == [[1, 2, 1, 2, 1], [1, 2, 3, 1, 2]]
+    assert Counter([2, 3]).rollout(5).shape == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, [False, False, False]),
+        ({"done": True}, [True, True, False]),
+        ({"truncated": True}, [True, False, True]),
+        ({"done": True, "truncated": True}, [True, False, True]),
+        ({"terminated": 1, "done": False}, [True, True, False]),
+    ],
+)
+def test_absent_flags_follow_from_the_others(given, expected):
+    class Env(Counter):
+        def _step(self, td):
+            return given
+
+    out = Env().rollout(1)["next"][0]
+    assert [out[key].item() for key in ("done", "terminated", "truncated")] == expected
+    assert out["reward"].isnan().all()
+
+
+def test_a_partial_reset_keeps_the_other_rows():
+    env = Counter([9, 9])
+    env.rollout(3)
+    out = env.reset(TensorDict({"_reset": torch.tensor([True, False])}, [2]))
+    assert flat(out["observation"]) == [0, 3]
+    nobody = env.reset(TensorDict({"_reset": torch.tensor([False, False])}, [2]))
+    assert flat(nobody["observation"]) == [0, 3]
+
+
+def test_a_policy_memory_is_cleared_only_in_rows_that_reset():
+    def policy(td):
+        td["memory"] = td.get("memory", torch.zeros(2, 1))
+        return constant(0)(td).set(("next", "memory"), td["memory"] + 1)
+
+    out = Counter([2, 9]).rollout(4, policy, False)
+    assert flat(out["memory"]) == [[0, 1, 0, 1], [0, 1, 2, 3]]
+
+
+def test_a_rollout_goes_on_from_a_given_state():
+    env = Counter()
+    start = env.advance(env.rollout(2)[-1])
+    assert flat(env.rollout(2, start=start)["observation"]) == [2, 3]
+    assert "next" not in start
+
+
+def test_a_seed_repeats_random_actions_and_leaves_the_global_generator_alone():
+    before = torch.get_rng_state()
+    a, b, c = (Counter().rollout(5, seed=seed)["action"] for seed in (1, 1, 2))
+    assert a.equal(b) and not a.equal(c)
+    assert torch.get_rng_state().equal(before)
+
+
+def test_text_observations_stack_in_time():
+    out = Words().rollout(4, lambda td: td.set("action", torch.tensor(1)), False)
+    assert out["text"] == ["", "b", "bb", ""]
+    assert out["next", "text"] == ["b", "bb", "bbb", "b"]
+
+
+def test_unlocked_rows_run_to_their_own_ends_and_leave_the_batch():
+    seen = []
+
+    def policy(td):
+        seen.append(list(td["said"]))
+        return TensorDict({"action": torch.zeros(len(td))}, td.batch_size)
+
+    out = Rows([1, 3, 2]).rollout(policy=policy)
+    assert seen == [["row 0", "row 1", "row 2"], ["row 1.", "row 2."], ["row 1.."]]
+    assert out["valid"].int().tolist() == [[1, 0, 0], [1, 1, 1], [1, 1, 0]]
+    assert flat(out["next", "reward"]) == [[1, 0, 0], [1, 1, 1], [1, 1, 0]]
+    assert out[:, -1]["next", "said"] == ["row 0.", "row 1...", "row 2.."]
+    assert Rows([1, 3]).rollout(2).shape == (2, 2)
+
+
+def test_the_env_is_bound_first_and_runs_inside_the_policy_session():
+    events = []
+
+    class Policy:
+        @contextmanager
+        def session(self):
+            events.append("open")
+            yield
+            events.append("close")
+
+        def __call__(self, td):
+            events.append("act")
+            return constant(0)(td)
+
+    class Env(Counter):
+        def bind(self, policy):
+            events.append("bind")
+
+    wb.TransformedEnv(Env(2)).rollout(policy=Policy())
+    assert events == ["bind", "open", "act", "act", "close"]
+
+
+class Returns(Counter):
+    def __init__(self, value):
+        super().__init__([5, 5])
+        self.value = value
+
+    def _step(self, td):
+        return self.value
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Counter().rollout(0), "at least 1, not 0"),
+        (lambda: Counter().rollout(2.5), "at least 1, not 2.5"),
+        (lambda: Counter().rollout(constant(0)), "policy by name"),
+        (lambda: Counter().rollout(break_when_any_done=False), "never ends"),
+        (lambda: Counter().rollout(1, lambda td: torch.ones(1)), "must return a TensorDict"),
+        (lambda: Counter().step(torch.ones(1)), "takes a TensorDict"),
+        (lambda: Counter().reset(3), "seed="),
+        (lambda: Counter().set_seed(-1), "at least 0"),
+        (lambda: Counter([1, 2]).step(TensorDict()), r"batch size \[2\]"),
+        (lambda: Counter([1, 2]).reset(TensorDict(_reset=torch.ones(3).bool())), "shape"),
+        (lambda: Counter([1, 2]).reset(TensorDict(_reset=torch.tensor([True, False]))), "first"),
+        (lambda: Returns(None).rollout(1), "Returns._step must return a TensorDict"),
+        (lambda: Returns({"next": {}}).rollout(1), 'under "next"'),
+        (lambda: Returns({"x": torch.ones(3)}).rollout(1), r"batch size \[2\]"),
+        (lambda: Returns({"reward": torch.ones(2, 3)}).rollout(1), r"'reward' shape \[2, 1\]"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()

@@ -1,0 +1,153 @@
+"""Copy, stack and merge the TensorDicts that envs pass around, non-tensor leaves included."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+Key = str | tuple[str, ...]
+FLAGS = ("done", "terminated", "truncated")
+REWARDS = ("reward", "rewards")
+
+
+def path(key: Key) -> tuple[str, ...]:
+    """The key as a tuple."""
+    return (key,) if isinstance(key, str) else key
+
+
+def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
+    """A list of keys, in one spelling. A lone string or a tuple of strings is a single key."""
+    if isinstance(keys, str) or (
+        isinstance(keys, tuple) and keys and all(isinstance(part, str) for part in keys)
+    ):
+        keys = [keys]  # type: ignore[list-item]
+    for key in keys:
+        if not isinstance(key, str | tuple) or not key or not all(isinstance(p, str) for p in key):
+            raise TypeError(f"A key is a string or a tuple of strings, not {key!r}.")
+    return tuple(key[0] if isinstance(key, tuple) and len(key) == 1 else key for key in keys)
+
+
+def overlap(a: Key, b: Key) -> bool:
+    """Whether two keys are equal, or one lies inside the other."""
+    return all(x == y for x, y in zip(path(a), path(b), strict=False))
+
+
+def is_group(value: Any) -> bool:
+    """Whether an entry holds further entries."""
+    kind = type(value)
+    return kind is TensorDict or (
+        kind is not Tensor and is_tensor_collection(value) and not is_non_tensor(value)
+    )
+
+
+def cloned(td: TensorDict) -> TensorDict:
+    """A copy with its own tensors. Non-tensor values, which may be large, are shared."""
+    return TensorDict(
+        {
+            key: v.clone() if isinstance(v, Tensor) else cloned(v) if is_group(v) else v
+            for key, v in td.items()
+        },
+        td.batch_size,
+    )
+
+
+def any_true(flag: Tensor) -> bool:
+    """`flag.any()`, which costs eight times as much on a single element."""
+    return bool(flag.item() if flag.numel() == 1 else flag.any())
+
+
+def objects(values: Sequence[Any], dims: int = 1) -> NonTensorStack:
+    """A non-tensor leaf from lists nested `dims` deep. The values may be lists themselves."""
+    if dims == 1:
+        return NonTensorStack(*(NonTensorData(data=value, batch_size=()) for value in values))
+    return NonTensorStack(*(objects(value, dims - 1) for value in values))
+
+
+def _blank(like: Any) -> Any:
+    if isinstance(like, Tensor):
+        return torch.full_like(like, torch.nan if like.is_floating_point() else 0)
+    if is_group(like):
+        return TensorDict({}, like.batch_size)
+    return NonTensorData(data=None, batch_size=like.batch_size)
+
+
+def stack(tds: Sequence[TensorDict], dim: int) -> TensorDict:
+    """Stack along `dim`. Where a key is absent it is filled with NaN, 0 or None, by its type."""
+    rows = [dict(td.items()) for td in tds]
+    seen: dict[str, Any] = {}
+    for row in rows:
+        seen.update(row)
+    out = {}
+    for key, like in seen.items():
+        try:
+            column = [row[key] for row in rows]
+        except KeyError:
+            blank = _blank(like)
+            column = [row.get(key, blank) for row in rows]
+        if is_group(like):
+            out[key] = stack(column, dim)
+        elif not isinstance(like, Tensor):
+            out[key] = NonTensorStack(*column, stack_dim=dim)
+        else:
+            try:
+                out[key] = torch.stack(column, dim)
+            except (RuntimeError, TypeError) as error:
+                raise ValueError(
+                    f"The values of {key!r} cannot be stacked: {error}. Give them one shape, or "
+                    "store them as tensordict.NonTensorData."
+                ) from error
+    size = list(tds[0].batch_size)
+    size.insert(dim, len(tds))
+    return TensorDict(out, size)
+
+
+def gather(tds: Sequence[TensorDict], index: Tensor) -> TensorDict:
+    """`torch.cat(tds)[index]` for one-dimensional `tds`, filling absent keys as `stack` does."""
+    rows = [dict(td.items()) for td in tds]
+    out = {}
+    for key, like in {key: v for row in rows for key, v in row.items()}.items():
+        pairs = [(row.get(key), len(td)) for row, td in zip(rows, tds, strict=True)]
+        if is_group(like):
+            out[key] = gather([TensorDict({}, [n]) if v is None else v for v, n in pairs], index)
+        elif isinstance(like, Tensor):
+            parts = [
+                _blank(like.new_empty(n, *like.shape[1:])) if v is None else v for v, n in pairs
+            ]
+            out[key] = torch.cat(parts)[index]
+        else:
+            flat = [item for v, n in pairs for item in ([None] * n if v is None else v.tolist())]
+            out[key] = objects(_pick(flat, index.tolist()), index.ndim)
+    return TensorDict(out, index.shape)
+
+
+def _pick(values: list[Any], index: Any) -> Any:
+    return values[index] if isinstance(index, int) else [_pick(values, i) for i in index]
+
+
+def _choose(rows: Any, new: Any, old: Any) -> Any:
+    if isinstance(rows, bool):
+        return new if rows else old
+    return [_choose(*three) for three in zip(rows, new, old, strict=True)]
+
+
+def where(rows: Tensor, new: TensorDict, *olds: Mapping[str, Any]) -> TensorDict:
+    """The entries of `new` in the chosen rows, and elsewhere of the first old that has them."""
+    out = {}
+    for key, value in new.items():
+        found = [old[key] for old in olds if key in old]
+        if not found:
+            raise ValueError(
+                f"A partial reset keeps {key!r} in the other rows, but it has no earlier value. "
+                'Reset every row first, by calling reset() without "_reset".'
+            )
+        if is_group(value):
+            out[key] = where(rows, value, *(dict(old.items()) for old in found))
+        elif isinstance(value, Tensor):
+            mask = rows.reshape(*rows.shape, *[1] * (value.ndim - rows.ndim))
+            out[key] = torch.where(mask.to(value.device), value, found[0])
+        else:
+            out[key] = objects(_choose(rows.tolist(), value.tolist(), found[0].tolist()), rows.ndim)
+    return TensorDict(out, new.batch_size)

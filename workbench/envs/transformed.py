@@ -1,0 +1,195 @@
+"""An env seen through transforms."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from workbench.envs.base import EnvBase
+from workbench.envs.graph import TransformGraph
+from workbench.envs.records import FLAGS, REWARDS, path
+from workbench.envs.seeding import derive
+from workbench.envs.specs import Composite, Spec
+from workbench.envs.terms import RewardTerm
+from workbench.envs.transform import Transform
+from workbench.envs.view import Entries, lookup
+
+STATE_VERSION = 1
+# Holds the base env's own values of entries that a transform changed and cannot change back.
+INNER = "_inner"
+
+
+class TransformedEnv(EnvBase):
+    """An env whose outputs go forward through transforms, and whose inputs go back through them.
+
+    Attributes that it lacks are looked up on the base env.
+
+    Args:
+        env: The base env. A `TransformedEnv` contributes its transforms and is left as it is.
+        transforms: In the order in which they run forward.
+        concurrent: Run independent transforms at the same time, with the same result: True for
+            threads, or a `concurrent.futures.Executor`. It can be set later, as an attribute.
+
+    Attributes:
+        graph: The transforms' dependencies and times, which a notebook draws.
+    """
+
+    _complete = True
+
+    def __init__(
+        self, env: EnvBase, *transforms: Transform, concurrent: bool | Executor | None = None
+    ) -> None:
+        if not isinstance(env, EnvBase):
+            raise TypeError(f"Expected an env, not {env!r}. Wrap a Gymnasium env in wb.GymEnv.")
+        if isinstance(env, TransformedEnv):
+            concurrent = env.concurrent if concurrent is None else concurrent
+            env, transforms = env.base_env, (*env.transforms, *transforms)
+        self.base_env: EnvBase = env
+        self.batch_size, self.batch_locked = env.batch_size, env.batch_locked
+        self.concurrent: bool | Executor = concurrent or False
+        self._build(transforms)
+
+    def _build(self, transforms: Sequence[Transform]) -> None:
+        self.graph = graph = TransformGraph(transforms)
+        for i, transform in enumerate(graph.transforms):
+            if transform._seed is None and self._seed is not None:
+                transform.set_seed(derive(self._seed, i + 1))
+            transform._fix_seed()  # Now, since threads would draw their seeds in any order.
+        self._term_keys = [
+            key for t in graph.transforms if isinstance(t, RewardTerm) for key in t.term_keys
+        ]
+        one_way = [key for n in graph.nodes if not n.inverse_access for key in n.access.writes]
+        self._one_way = {path(key)[0] for key in one_way} - {*FLAGS, *REWARDS}
+        for name in ("observation_spec", "action_spec"):
+            vars(self).pop(name, None)
+
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        """The transforms, in the order of appending."""
+        return tuple(self.graph.transforms)
+
+    def append_transform(self, transform: Transform) -> "TransformedEnv":
+        """Add a transform to this env, after the others, and return the env."""
+        old = self.graph
+        self._build([*self.transforms, transform])
+        old.close()
+        return self
+
+    def without_shaping(self) -> "TransformedEnv":
+        """The same base env and transforms, less the shaping terms, for evaluation."""
+        kept = [t for t in self.transforms if not (isinstance(t, RewardTerm) and t.shaping)]
+        return TransformedEnv(self.base_env, *kept, concurrent=self.concurrent)
+
+    def with_prompts(self, *args: Any, **kwargs: Any) -> "TransformedEnv":
+        """The same transforms around `base_env.with_prompts(...)`."""
+        env = self.base_env.with_prompts(*args, **kwargs)  # type: ignore[attr-defined]
+        return TransformedEnv(env, *self.transforms, concurrent=self.concurrent)
+
+    @cached_property
+    def observation_spec(self) -> Composite | None:  # type: ignore[override]
+        spec = self.base_env.observation_spec
+        for transform in self.transforms:
+            spec = None if spec is None else transform.transform_observation_spec(Composite(spec))
+        return spec
+
+    @cached_property
+    def action_spec(self) -> Spec | None:  # type: ignore[override]
+        spec = self.base_env.action_spec
+        for transform in self.transforms:
+            spec = None if spec is None else transform.transform_action_spec(spec)
+        return spec
+
+    def _reset(self, td: TensorDict | None) -> TensorDict:
+        rows = None
+        if td is not None:
+            inner, _ = self.graph.inverse(dict(td.items()), td.batch_size)
+            inner.pop(INNER, None)
+            td = TensorDict(inner, td.batch_size)
+            rows = inner["_reset"].squeeze(-1) if "_reset" in inner else None
+        out = self.base_env._first(td)
+        inner, size = dict(out.items()), out.batch_size
+        return self._outer(
+            inner, self.graph.forward(inner, size, None, rows, self.concurrent), size
+        )
+
+    def _step(self, td: TensorDict) -> TensorDict:
+        size, root = td.batch_size, dict(td.items())
+        given, roots = self.graph.inverse(root, size)
+        if INNER in given:
+            given = given | dict(given[INNER].items())
+            del given[INNER]
+        inner = dict(
+            self.base_env._outcome(td if given is root else TensorDict(given, size)).items()
+        )
+        for key in self._term_keys:
+            if lookup(inner, key) is not None:
+                raise ValueError(f"The base env also writes {key}. Give the term another name.")
+        return self._outer(
+            inner, self.graph.forward(inner, size, roots, None, self.concurrent), size
+        )
+
+    def _outer(self, inner: Entries, outer: Entries, size: torch.Size) -> TensorDict:
+        if not self.base_env._reads_only_action:  # It may keep its state in the TensorDict.
+            changed = {key: value for key, value in inner.items() if key in self._one_way}
+            if changed:
+                outer[INNER] = TensorDict(changed, size)
+        return TensorDict(outer, size)
+
+    def bind(self, policy: Any) -> None:
+        self.base_env.bind(policy)
+        for transform in self.transforms:
+            transform.bind(self.base_env, policy)
+
+    def set_seed(self, seed: int) -> None:
+        super().set_seed(seed)
+        self.base_env.set_seed(seed)
+        # The random policy must not replay the base env's own draws.
+        self.generator.manual_seed(derive(seed, 0))
+        for i, transform in enumerate(self.transforms):
+            transform.set_seed(derive(seed, i + 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the base env and of each transform, as values that JSON can hold."""
+        return super().state_dict() | {
+            "version": STATE_VERSION,
+            "base_env": self.base_env.state_dict(),
+            "transforms": [[type(t).__name__, t.state_dict()] for t in self.transforms],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` gave, into an env with the same transforms."""
+        if state.get("version") != STATE_VERSION or "transforms" not in state:
+            raise ValueError(
+                f"This is not a TransformedEnv state of version {STATE_VERSION} (its version is "
+                f"{state.get('version')!r}). Load it into the kind of env that saved it."
+            )
+        saved = [name for name, _ in state["transforms"]]
+        own = [type(transform).__name__ for transform in self.transforms]
+        if saved != own:
+            raise ValueError(
+                f"The state was saved with the transforms {saved}, but this env has {own}. "
+                "Append the same transforms in the same order."
+            )
+        self.base_env.load_state_dict(state["base_env"])
+        super().load_state_dict(state)
+        for transform, (_, part) in zip(self.transforms, state["transforms"], strict=True):
+            transform.load_state_dict(part)
+
+    def close(self) -> None:
+        self.graph.close()
+        self.base_env.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "base_env" or hasattr(type(self), name):
+            return object.__getattribute__(self, name)  # Raises the real error.
+        return getattr(self.base_env, name)
+
+    def __repr__(self) -> str:
+        parts = [type(self.base_env).__name__, *map(repr, self.transforms)]
+        return f"TransformedEnv({', '.join(parts)})"
+
+    def _repr_html_(self) -> str:
+        return self.graph._repr_html_()
