@@ -1,0 +1,185 @@
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from workbench.tasks import latex
+from workbench.tasks.answers import answers_match, gold_answer
+
+RIGHT = {
+    "12300": [
+        "$12,300", "12{,}300", "12,300.00 dollars.", r"\boxed{12\,300}", r"\$12,\!300", "12 300",
+        "12\u202f300", "12'300", "12.300,00 €", "1.23e4", r"1.23 \times 10^{4}", "12.3k",
+        "12.3 thousand", "twelve thousand three hundred", "１２３００", "USD12300", "1.23×10⁴",
+    ],
+    "5": [
+        "5", " 5.\n", "+5", "five", "It is 5!", "**5**", "*5*", "`5`", "(5)", "- 5", "x = 5", "5.0",
+        "2 + 3 = 5", "2+3=5.", "10 - 5 = 5", "#### 5", "so\n####5", "#### 5\n\nQuestion 2: 7 more",
+        r"\boxed{5}", r"$\boxed{\text{5}}$", r"\boxed{5 \text{ cm}^2}", r"\boxed{5^\circ}",
+        "<answer>5</answer>", "<ANSWER>\n5 apples\n</ANSWER>", r"<answer>\boxed{5}</answer>",
+        "3 < 4, so <answer>5</answer> in 2 steps", "<answer>as 4 < 6 it is 5</answer>",
+        "<think>4 or 6</think>5", "4?</think> 5", "<think>\\boxed{4}</think>It is 5.",
+        "The answer is 5 because 2 + 3 is less than 6.", "The answer is 2 + 3 = 5.",
+        "**Answer:** 5\nChecked 2 times.", "The answer is 5, not 4.", "It's 5, not 4.",
+        "The answer is five.", "She has **5** left after 3 days.", "5 (2 + 3)", "5kg", "5th",
+        "#### Step 1\nAdd 2 and 3.\n#### Step 2\nWe get 5.", "The largest of 1, 5, 3 is 5.",
+        "There are 5 for the two of them.", r"First \boxed{4}. That was wrong: \boxed{5}",
+        "<answer>5</answer><answer>5</answer>", "5 m^2", "5 m²", "答案是5。", "5<|im_end|>", "=> 5",
+        "The answer is 4. No, wait. The answer is 5.", "He needs at least 5.", "10/2", "<b>5</b>",
+        "Final answer:\n\n$$5$$", "5 dollars ($5)", "3 * 4 = 12\n5", "$5/day",
+        "Total: 5",
+    ],
+    "-5": ["-5", "−5", "-$5", "$-5",
+           "negative five", "x=-5", "It is -5.", r"\boxed{-5}", "2 - 7 = -5"],
+    "1/2": ["0.5", ".5", "½", r"\frac{1}{2}", r"\dfrac12", "2/4", "50%", "0,5", "0.5 or 1/2"],
+    "-0.5": [r"-\frac{1}{2}", r"\boxed{-\frac{1}{2}}", r"\frac{-1}{2}", "-1/2", r"It is -\frac12"],
+    "2.5": ["2 1/2", "2½", r"2\frac{1}{2}", "5/2", "2.50"],
+    "50": ["50%", r"50\%", "50 percent"],
+    "1/3": ["0.333333", "0.3333333333333333"],
+    "1": ["one", "The answer is one.", "There is one."],
+    "123000": ["1,23,000"],
+    "3 * 6 = <<3*6=18>>18\n#### 18": ["18", "She makes $18."],
+    r"So it is $\boxed{18}$.": ["18"],
+    "Add them. The answer is 18.": ["18"],
+    "$1,000 dollars": ["1000", "one thousand"],
+    "Paris": ["paris", "**Paris**.",
+              "The capital is Paris.", "Answer: Paris", r"\boxed{\text{Paris}}"],
+    "yes": ["Yes.", "Yes, it is even."],
+    "B": ["(B)", "B) Paris", "The answer is (B).", "<answer>b</answer>"],
+    "[1.5,2.5]": ["[1.5, 2.5]", "<answer>[1.5,2.5]</answer>"],
+    "3:30": ["It is 3:30."],
+    "St. Louis": ["St. Louis", "<answer>St. Louis</answer>"],
+}  # fmt: skip
+WRONG = {
+    "5": [
+        "", "15", "55", "0.5", "5.5", "-5", "1/5", "5/2", "4 or 5", "5 or 4", "4, 5", "4,5", "4 5",
+        "4-5", "4 to 5", "between 4 and 5", "4; 5", "3\n4\n5", "4 or 5 or 5", "four or 5",
+        "4 apples or maybe 5 apples", "It is 4. Or maybe 5.", "5 (or 6)", "x = 4 or x = 5",
+        "The answer is 5 or 6.", "The answer is 5, 6 or 7", "The answer is 5. Or it could be 6.",
+        r"\boxed{4} or \boxed{5}", r"\boxed{4}, \boxed{5}", r"4 or \boxed{5}", r"\boxed{5} or 6",
+        r"\boxed{4, 5}", r"\boxed{4 \text{ or } 5}", "<answer>4 or 5</answer>", "#### 4 or 5",
+        "<answer>5</answer><answer>4</answer>", "<answer>4</answer> <answer>5</answer>",
+        "<answer></answer> 5", r"5 so \boxed{4}", "<think>5", "<think>5</think>", "not 5",
+        "The answer is not 5.", "more than 5", "x < 5", "2^5", "2 + 5", "5 + 5", "5x", r"5\pi",
+        "√5", "sqrt(5)", "3:5", "v5", "5 million", "[4, 5]", "1.2.5", "5 or more", "5²",
+        "**4** or **5**",
+        r"\boxed{2 + 3}", "5/0", "5e999999999", r"\frac{x}{5}", r"\frac{5}{x}", "5 ± 1",
+    ],
+    "1.5": ["[1.5,2.5]", "[1,5]"],
+    "2.5": ["[1.5,2.5]", "[1.5, 2.5]"],
+    "[1.5,2.5]": ["1.5", "2.5", "15.25"],
+    "1": ["No one knows.", "the largest one"],
+    "1/3": ["0.33", "3"],
+    "12345678901234567890": ["12345678901234567891"],
+    "0.0000001": ["0", "0.0000002"],
+    "3 * 6 = 18\n#### 18": ["3", "6"],
+    "Paris": ["London or Paris", "It is not Paris.", "Parisian", "London, Paris", "Pairs"],
+    "Apollo 11": ["11"],
+    "yes": ["Yes, or no.", "no", "Yes. No."],
+    "A": ["A or B", "A, B", "A cat did it."],
+    "5 pm": ["5 am"],
+    "": ["", "5"],
+}  # fmt: skip
+
+
+def pairs(table):
+    return [(response, gold) for gold, responses in table.items() for response in responses]
+
+
+@pytest.mark.parametrize(("response", "gold"), pairs(RIGHT))
+def test_a_right_answer_matches(response, gold):
+    assert answers_match(response, gold) is True
+
+
+@pytest.mark.parametrize(("response", "gold"), pairs(WRONG))
+def test_a_wrong_or_hedged_answer_does_not(response, gold):
+    assert answers_match(response, gold) is False
+
+
+def test_the_gold_may_be_a_number_but_not_none():
+    assert answers_match("18", 18) and answers_match("0", 0) and answers_match("0.00001", 1e-5)
+    with pytest.raises(ValueError, match="answer_column"):
+        answers_match("18", None)
+
+
+def test_a_worked_solution_gives_its_answer():
+    assert gold_answer("9 * 2 = 18\n#### 1,800") == "1,800"
+    assert gold_answer(r"Thus $\boxed{\frac{\pi}{2}}$.") == r"\frac{\pi}{2}"
+
+
+def test_no_reply_matches_two_different_numbers():
+    pieces = ["3", "4", "5", " ", "\n", ",", ". ", " or ", "<answer>", "</answer>", "#### ", "="]
+    pieces += [r"\boxed{", "}", "**", "The answer is ", "<think>", "</think>", "(", ")", "-", "<"]
+    rng = random.Random(0)
+    counts = set()
+    for _ in range(1500):
+        reply = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
+        counts.add(sum(answers_match(reply, gold) for gold in "345"))
+    assert counts == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "9",
+        "1,",
+        "1 ",
+        " ",
+        "\n",
+        "{",
+        r"\boxed{",
+        "<answer>",
+        "#### ",
+        "answer is ",
+        "*",
+        "a",
+        "7 or ",
+        "one ",
+        "(",
+        "\\",
+    ],
+)
+def test_a_huge_repetitive_reply_is_simply_wrong(piece):
+    assert not answers_match(piece * 200_000, "5")
+    assert not answers_match(piece * 200_000, "Paris")
+
+
+def test_deeply_nested_boxes_do_not_overflow_the_stack():
+    assert not answers_match(r"\boxed{" * 5000 + "4" + "}" * 5000, "5")
+
+
+@pytest.mark.parametrize(
+    ("response", "gold", "expected"),
+    [
+        (r"\boxed{\frac{1}{\sqrt{2}}}", r"\frac{\sqrt{2}}{2}", True),
+        (r"The answer is $x^2 + 2x + 1$.", "(x+1)^2", True),
+        (r"\boxed{2^{10}}", "1024", True),
+        (r"\boxed{\{2, 1\}}", r"\{1, 2\}", True),
+        (r"\boxed{\sqrt{5}}", "5", False),
+        (r"\boxed{5\pi}", "5", False),
+        (r"\boxed{(2, 1)}", "(1, 2)", False),
+        (r"\boxed{\pi} or \boxed{2\pi}", r"2\pi", False),
+        (r"\boxed{\pi, 2\pi}", r"2\pi", False),
+        ("2024-02-01", "2024-01-02", False),
+    ],
+)
+def test_latex_is_compared_by_value(response, gold, expected):
+    assert answers_match(response, gold) is expected
+
+
+def test_an_endless_computation_is_cut_off_on_any_thread_and_the_next_check_works():
+    def check():
+        assert threading.current_thread() is not threading.main_thread()
+        endless = answers_match(r"\boxed{9^{9^{9^{9}}}}", r"\sqrt{2}")
+        return endless, answers_match(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")
+
+    with pytest.warns(UserWarning, match="too long"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(check).result() == (False, True)
+
+
+def test_without_math_verify_latex_is_compared_as_text(monkeypatch):
+    monkeypatch.setattr(latex.importlib.util, "find_spec", lambda name: None)
+    assert answers_match(r"\boxed{2 \sqrt{2}}", r"2\sqrt{2}")
+    with pytest.warns(UserWarning, match=r"workbench\[math\]"):
+        assert not answers_match(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")
