@@ -153,3 +153,15 @@ def test_wrong_batches_are_refused_with_the_fix():
     batch["action"] = torch.nn.functional.one_hot(batch["action"], 4)
     with pytest.raises(ValueError, match=r"'action'.*\[32, 4\].*indices"):
         loss(batch)
+
+
+def test_the_actors_loss_leaves_the_critics_as_it_found_them_even_after_an_error():
+    loss, batch = build("ddpg")
+    loss.critic.layers[0].requires_grad_(False)
+    before = [weight.requires_grad for weight in loss.parameters()]
+    loss(batch)
+    assert [weight.requires_grad for weight in loss.parameters()] == before
+    loss.policy.network = wb.MLP(8, 3)  # The critic cannot take these actions.
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        loss(batch)
+    assert [weight.requires_grad for weight in loss.parameters()] == before

@@ -72,8 +72,18 @@ class Ensemble(nn.Module):
 
 def frozen_call(network: nn.Module, *inputs: Tensor) -> Tensor:
     """Call a network so that gradients pass through to its inputs, but not to its weights."""
-    weights = {name: weight.detach() for name, weight in network.named_parameters()}
-    return torch.func.functional_call(network, weights, inputs)
+    if torch.compiler.is_compiling():
+        detached = {name: weight.detach() for name, weight in network.named_parameters()}
+        return torch.func.functional_call(network, detached, inputs)
+    # Outside a graph, functional_call costs more than a small network does.
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    try:
+        for weight in weights:
+            weight.requires_grad = False
+        return network(*inputs)
+    finally:
+        for weight in weights:
+            weight.requires_grad = True
 
 
 def target_of(network: Network) -> Network:

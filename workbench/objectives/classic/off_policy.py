@@ -36,4 +36,4 @@ class OffPolicyLoss(nn.Module):
 def fit(batch: TensorDictBase, q: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The squared errors of ``[critics, *batch]`` values, summed, and each step's largest error."""
     error = q - target
-    return mean(batch, error.square().sum(0)), error.detach().abs().amax(0)
+    return mean(batch, (error * error).sum(0)), error.detach().abs().amax(0)

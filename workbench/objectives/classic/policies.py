@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from torch.nn.functional import softplus
 
 Bound = float | Sequence[float] | Tensor
 
@@ -99,7 +98,7 @@ class DeterministicPolicy(BoundedPolicy):
         self.noise = noise
 
     def best(self, observation: Tensor) -> Tensor:
-        return self.centre + self.radius * self.network(observation).tanh()
+        return self.centre.addcmul(self.radius, self.network(observation).tanh())
 
     @torch.no_grad()
     def forward(self, td: TensorDictBase) -> TensorDictBase:
@@ -112,13 +111,14 @@ class TanhNormal:
     """The distribution of ``centre + radius · tanh(u)``, with ``u`` normal in each dimension."""
 
     def __init__(self, mean: Tensor, log_std: Tensor, centre: Tensor, radius: Tensor) -> None:
-        self.mean, self.log_std, self.centre, self.radius = mean, log_std, centre, radius
+        self.mean, self.log_std, self.std = mean, log_std, log_std.exp()
+        self.centre, self.radius = centre, radius
 
     def draw(self, *count: int) -> tuple[Tensor, Tensor]:
         """Differentiable samples ``[*count, *batch, actions]``, and their log-probabilities."""
         noise = torch.randn_like(self.mean.expand(*count, *self.mean.shape))
-        u = self.mean + self.log_std.exp() * noise
-        return self.centre + self.radius * u.tanh(), self._log_density(u, noise)
+        u = self.mean.addcmul(self.std, noise)
+        return self.centre.addcmul(self.radius, u.tanh()), self._log_density(u, noise)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """The log-density. An action on a bound counts as just inside it, so this is finite."""
@@ -129,17 +129,17 @@ class TanhNormal:
             )
         edge = 1 - torch.finfo(action.dtype).resolution
         u = ((action - self.centre) / self.radius).clamp(-edge, edge).atanh()
-        return self._log_density(u, (u - self.mean) / self.log_std.exp())
+        return self._log_density(u, (u - self.mean) / self.std)
 
     def entropy(self) -> Tensor:
         """A one-sample estimate, as there is no closed form."""
         return -self.draw()[1]
 
     def _log_density(self, u: Tensor, noise: Tensor) -> Tensor:
-        normal = -0.5 * (noise.square() + math.log(2 * math.pi)) - self.log_std
-        # log(1 - tanh²u), in a form that stays exact where tanh rounds to 1.
-        slope = 2 * (math.log(2) - u - softplus(-2 * u))
-        return (normal - slope - self.radius.log()).sum(-1)
+        # The normal's density over the slope of the squashing, radius · 4 / (eᵘ + e⁻ᵘ)². That form
+        # of 1 - tanh²u stays exact where tanh rounds to 1.
+        constant = (4 * math.sqrt(2 * math.pi) * self.radius).log()
+        return (2 * u.logaddexp(-u) - self.log_std - (noise * noise / 2 + constant)).sum(-1)
 
 
 class TanhNormalPolicy(BoundedPolicy):
