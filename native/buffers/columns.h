@@ -1,0 +1,67 @@
+// Reading and writing the rows of many columns in one call. A column is `capacity` equal rows.
+#pragma once
+
+#include <algorithm>
+
+#include "bytes.h"
+
+namespace workbench {
+
+inline std::size_t row_size(Bytes column, std::size_t capacity) {
+  require(capacity > 0 && column.size % capacity == 0, "A column must hold `capacity` equal rows.");
+  return column.size / capacity;
+}
+
+// With the size known to the compiler, a small row is one move in place of a call.
+template <std::size_t Size>
+void gather_rows(const char* from, char* to, const Indices& index, std::size_t size = Size) {
+  if (Size) size = Size;
+  for (auto i : index) {
+    copy(to, from + i * size, size);
+    to += size;
+  }
+}
+
+// outs[c][k] = columns[c][index[k]]
+inline void gather(const std::vector<Bytes>& columns, std::size_t capacity, const Indices& index,
+                   const std::vector<Bytes>& outs) {
+  require(columns.size() == outs.size(), "Give one output for each column.");
+  check_range(index, capacity);
+  for (std::size_t c = 0; c < columns.size(); ++c) {
+    const std::size_t size = row_size(columns[c], capacity);
+    require(index.empty() || row_size(outs[c], index.size()) == size,
+            "An output must hold one row for each index.");
+    switch (size) {
+      case 1: gather_rows<1>(columns[c].data, outs[c].data, index); break;
+      case 4: gather_rows<4>(columns[c].data, outs[c].data, index); break;
+      case 8: gather_rows<8>(columns[c].data, outs[c].data, index); break;
+      default: gather_rows<0>(columns[c].data, outs[c].data, index, size);
+    }
+  }
+}
+
+// Writes `count` rows to each column from row `start`, wrapping at the end. A column's rows may
+// come in several pieces, so separate items need no stacking. Writes everything or nothing.
+inline void write(const std::vector<Bytes>& columns, std::size_t capacity, std::size_t start,
+                  std::size_t count, const std::vector<std::vector<Bytes>>& pieces) {
+  require(columns.size() == pieces.size(), "Give one list of pieces for each column.");
+  require(start < capacity && count <= capacity, "The rows must fit the capacity.");
+  for (std::size_t c = 0; c < columns.size(); ++c) {
+    std::size_t given = 0;
+    for (Bytes piece : pieces[c]) given += piece.size;
+    require(given == count * row_size(columns[c], capacity), "The pieces must make `count` rows.");
+  }
+  for (std::size_t c = 0; c < columns.size(); ++c) {
+    const Bytes column = columns[c];
+    if (column.size == 0) continue;
+    std::size_t at = start * row_size(column, capacity);
+    for (Bytes piece : pieces[c]) {
+      const std::size_t first = std::min(piece.size, column.size - at);
+      copy(column.data + at, piece.data, first);
+      copy(column.data, piece.data + first, piece.size - first);
+      at = (at + piece.size) % column.size;
+    }
+  }
+}
+
+}  // namespace workbench
