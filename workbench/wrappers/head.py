@@ -1,0 +1,105 @@
+"""From hidden states to the log-probs of given tokens, never holding all the logits.
+
+In each function, target ``i`` is ``tokens[i]`` predicted from ``hidden[rows[i]]``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+# Logits that the plain form holds at once.
+_CHUNK = 2**23
+
+
+def from_logits(
+    logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float, entropy: bool
+) -> Tensor:
+    """``[targets, 1]`` log-probs, or ``[targets, 2]`` with each distribution's entropy."""
+    scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+    log_probs = scaled.log_softmax(-1)
+    scores = [log_probs.flatten().index_select(0, rows * logits.shape[-1] + tokens)]
+    if entropy:
+        scores.append(entropy_of(log_probs).index_select(0, rows))
+    return torch.stack(scores, -1)
+
+
+def entropy_of(log_probs: Tensor) -> Tensor:
+    # The floor keeps 0 × -inf out, and slow subnormal numbers too.
+    floored = log_probs.clamp(min=-60)
+    return -(floored.exp() * floored).sum(-1)
+
+
+def chunked(
+    head: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    hidden: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    temperature: float,
+    entropy: bool,
+) -> Tensor:
+    """Any head, a few rows at a time. The backward pass makes each chunk's logits again."""
+
+    def score(part: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        return from_logits(head(part), rows, tokens, temperature, entropy)
+
+    size = max(64, _CHUNK // vocabulary)
+    order = rows.argsort(stable=True)
+    groups = order.split((rows // size).bincount().tolist())
+    scores = [
+        checkpoint(score, part, rows[group] % size, tokens[group], use_reentrant=False)
+        for part, group in zip(hidden.split(size), groups, strict=True)
+    ]
+    return torch.cat(scores).index_select(0, order.argsort())
+
+
+def fused(
+    weight: Tensor, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+) -> Tensor:
+    """A plain linear head, a slice of the vocabulary at a time.
+
+    The logits stay in the CPU's cache, and each slice of the weight's gradient is written once.
+    """
+    return _FusedHead.apply(hidden / temperature, weight, rows, tokens)[:, None]
+
+
+class _FusedHead(torch.autograd.Function):
+    WORDS = 1024
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        totals = []
+        for words in weight.split(_FusedHead.WORDS):
+            logits = hidden @ words.T
+            top = logits.amax(-1, keepdim=True)
+            totals.append(_exp_(logits.sub_(top)).sum(-1, keepdim=True).log_() + top)
+        log_total = torch.cat(totals, -1).logsumexp(-1)
+        ctx.save_for_backward(hidden, weight, rows, tokens, log_total)
+        return (hidden[rows] * weight[tokens]).sum(-1) - log_total[rows]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        # d log p(token) / d logits = one_hot(token) - softmax(logits)
+        hidden, weight, rows, tokens, log_total = ctx.saved_tensors
+        pull = torch.zeros_like(log_total).index_add_(0, rows, -grad)[:, None]
+        pulled = hidden * pull
+        expected = torch.zeros_like(hidden)
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for first in range(0, len(weight), _FusedHead.WORDS):
+            words = slice(first, first + _FusedHead.WORDS)
+            probs = _exp_((hidden @ weight[words].T).sub_(log_total[:, None]))
+            expected.addmm_(probs, weight[words])
+            if d_weight is not None:
+                torch.mm(probs.T, pulled, out=d_weight[words])
+        if d_weight is not None:
+            d_weight.index_add_(0, tokens, grad[:, None] * hidden[rows])
+        d_hidden = expected.mul_(pull).index_add_(0, rows, grad[:, None] * weight[tokens])
+        return d_hidden, d_weight, None, None
+
+
+def _exp_(x: Tensor) -> Tensor:
+    return x.clamp_(min=-60).exp_()  # Subnormal numbers are slow, and add nothing here.

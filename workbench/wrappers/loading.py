@@ -1,0 +1,102 @@
+"""Loading and saving checkpoints, and choosing a device and a precision for them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from workbench.wrappers.view import causal_lm
+
+
+def pick_device() -> torch.device:
+    """CUDA if there is one, then MPS, then the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def pick_autocast(device: torch.device) -> torch.dtype | None:
+    """bfloat16 on a GPU that has it. On most CPUs it is several times slower than float32."""
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return None
+
+
+def as_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"The device {str(device)!r} cannot be used ({_first_line(error)}). "
+            "Leave the device out to get the best one that this machine has."
+        ) from None
+
+
+def as_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(f"The dtype {dtype!r} is not one of float32, bfloat16 and float16.")
+    return found
+
+
+def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
+    """The model and the tokenizer for a hub id or a folder."""
+    name = os.path.expanduser(name)
+    if not Path(name).is_dir() and (os.path.isabs(name) or name.startswith(".")):
+        raise FileNotFoundError(f"There is no model folder {name}. Give a folder or a hub id.")
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, **options
+        )
+        shared = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only")
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, **{key: options[key] for key in shared if key in options}
+        )
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The model {name!r} cannot be loaded: {_first_line(error)}\nGive the hub id of a "
+            "causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder "
+            "that holds a saved model and its tokenizer."
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"The checkpoint {name!r} has no weights for {missing[0]} ({len(missing)} missing in "
+            "all), so they would be random. Use a complete causal language model."
+        )
+    return model, tokenizer
+
+
+def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
+    """The model with new adapters, from a rank or a ``peft.LoraConfig``."""
+    try:
+        import peft
+    except ImportError:
+        raise ImportError("LoRA needs peft. Install it with: pip install peft") from None
+    if isinstance(lora, int):
+        lora = peft.LoraConfig(r=lora, lora_alpha=32, target_modules="all-linear")
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(model, lora)
+
+
+def save(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
+    inner = causal_lm(model)
+    settings = inner.generation_config
+    try:
+        settings.validate(strict=True)
+    except ValueError:
+        # transformers loads generation settings that it refuses to save. The weights matter more.
+        ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+        inner.generation_config = GenerationConfig(**{key: getattr(settings, key) for key in ids})
+    try:
+        model.save_pretrained(folder)
+    finally:
+        inner.generation_config = settings
+    tokenizer.save_pretrained(folder)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,90 @@
+"""The plain twin of the prefix tree: padded rows through the stock model."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from workbench.wrappers.head import from_logits
+from workbench.wrappers.replies import Replies
+from workbench.wrappers.view import causal_lm, view
+
+
+class PaddedModel:
+    """A view of a model that scores and samples padded batches. Pads are known by length."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = view(causal_lm(model))
+        self.device = self.model.get_input_embeddings().weight.device
+        self._takes = inspect.signature(self.model.forward).parameters
+
+    def score(
+        self, tokens: Sequence[Tensor], masks: Sequence[Tensor], temperature: float, entropy: bool
+    ) -> tuple[Tensor, int]:
+        """Scores of the masked tokens, row after row, and the number of tokens that it took."""
+        ids, mask = self._pad(tokens), self._pad(masks)[:, 1:]
+        logits = self._logits([row[:-1] for row in tokens])[mask]
+        rows = torch.arange(len(logits), device=self.device)
+        return from_logits(logits, rows, ids[:, 1:][mask], temperature, entropy), mask.numel()
+
+    def decode(self, prompts: Sequence[Tensor], replies: Replies, rows: list[int]) -> int:
+        """Sample ``rows`` with left padding and the model's cache; return the tokens computed."""
+        ids = self._pad([prompts[row] for row in rows], "left")
+        attended = self._pad([torch.ones_like(prompts[row]) for row in rows], "left")
+        name = next(n for n in ("cache", "past_key_values", "cache_params") if n in self._takes)
+        options: dict[str, Any] = {"use_cache": True, "return_dict": True}
+        if "logits_to_keep" in self._takes:
+            options["logits_to_keep"] = 1
+        while live := [i for i, row in enumerate(rows) if replies.remaining(row)]:
+            if "position_ids" in self._takes:
+                options["position_ids"] = (attended.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            output = self.model(input_ids=ids, attention_mask=attended, **options)
+            options[name] = getattr(output, name)
+            replies.draw([rows[i] for i in live], output.logits[live, -1])
+            ids = torch.tensor([replies.tokens[row][-1:] for row in rows], device=self.device)
+            attended = torch.cat([attended, torch.ones_like(ids)], -1)
+        return attended[:, 1:].numel()
+
+    def decode_uncached(self, prompts: Sequence[Tensor], replies: Replies, rows: list[int]) -> int:
+        """``decode`` for a model that gets left padding or its own cache wrong."""
+        computed = 0
+        while rows := [row for row in rows if replies.remaining(row)]:
+            so_far = [torch.tensor(prompts[row].tolist() + replies.tokens[row]) for row in rows]
+            logits = self._logits(so_far)
+            replies.draw(rows, logits[range(len(rows)), [len(row) - 1 for row in so_far]])
+            computed += logits.shape[:2].numel()
+        return computed
+
+    def _logits(self, tokens: Sequence[Tensor]) -> Tensor:
+        # Pads on the right come after every real token, so they can change nothing.
+        attended = self._pad([torch.ones_like(row) for row in tokens])
+        return self.model(
+            input_ids=self._pad(tokens), attention_mask=attended, use_cache=False, return_dict=True
+        ).logits
+
+    def _pad(self, rows: Sequence[Tensor], side: str = "right") -> Tensor:
+        return pad_sequence(list(rows), batch_first=True, padding_side=side).to(self.device)
+
+
+def padded_batches(
+    lengths: Sequence[int], budget: int, growth: Sequence[int] = (), context: int | None = None
+) -> list[list[int]]:
+    """Rows of like length, in batches of at most ``budget`` padded tokens or of one row.
+
+    ``growth`` is how many tokens each row may gain. A batch grows as one, and must then still fit
+    in the ``context``.
+    """
+    batches: list[list[int]] = []
+    most = 0
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        gain = growth[row] if growth else 0
+        most = max(most, gain)
+        width = lengths[row] + most
+        if not batches or width * (len(batches[-1]) + 1) > budget or width > (context or width):
+            batches.append([])
+            most = gain
+        batches[-1].append(row)
+    return batches

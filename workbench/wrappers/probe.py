@@ -1,0 +1,132 @@
+"""Finds out how a model can be run exactly, by trying each way against a plain forward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench._native.tree import PrefixTree
+from workbench.wrappers.decoding import TreeDecoder
+from workbench.wrappers.padded import PaddedModel
+from workbench.wrappers.replies import Replies
+from workbench.wrappers.tree import TreeModel
+from workbench.wrappers.view import causal_lm, view
+
+_Decode = Callable[[list[Tensor], Replies], int]
+_Score = Callable[[list[Tensor], list[Tensor], float, bool], tuple[Tensor, int]]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to run one model."""
+
+    path: str  # "tree" or "padded"
+    reason: str | None = None  # Why the tree would be wrong.
+    linear_head: bool = False
+    cached: bool = True  # Whether padded sampling can use the model's own cache.
+
+
+def choose_route(model: nn.Module, try_tree: bool = True) -> Route:
+    """The fastest way that agrees with a plain forward pass. Raises if there is none."""
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise ValueError("Prompt and prefix tuning add tokens that have no ids. Use LoRA instead.")
+    reason = None
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        if try_tree:
+            try:
+                return _try_tree(model)
+            except NotImplementedError as error:
+                reason = str(error)
+            except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError):
+                reason = "its attention cannot be replaced"
+        padded = PaddedModel(model)
+        try:
+            _compare(model, partial(padded.decode, rows=[0, 1]), padded.score)
+            return Route("padded", reason)
+        except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, StopIteration):
+            pass  # Sampling without the cache is the last resort, and raises for a real fault.
+        try:
+            _compare(model, partial(padded.decode_uncached, rows=[0, 1]), padded.score)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"{type(causal_lm(model)).__name__} cannot be trained: {error}. Its attention is "
+                "not causal, or it stays random in evaluation mode. Use a causal language model."
+            ) from None
+        return Route("padded", reason, cached=False)
+
+
+def context_length(model: nn.Module) -> int | None:
+    """The longest sequence whose tokens' log-probs do not depend on what comes after them."""
+    config = causal_lm(model).config.get_text_config()
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        # Past this length longrope changes the frequencies of every position, earlier ones too.
+        # Dynamic RoPE does so past max_position_embeddings.
+        if settings.get("rope_type") == "longrope":
+            limits.append(settings["original_max_position_embeddings"])
+    return min((limit for limit in limits if limit and limit > 0), default=None)
+
+
+def _try_tree(model: nn.Module) -> Route:
+    if getattr(causal_lm(model).config.get_text_config(), "attn_temperature_tuning", False):
+        raise NotImplementedError("it scales attention by a token's index, not by its position")
+    linear_head = _inspect_branches(TreeModel(model))
+    decoder = TreeDecoder(model, linear_head=linear_head, token_budget=64, cache_tokens=64)
+    _compare(model, decoder.decode, TreeModel(model, linear_head=linear_head).score)
+    return Route("tree", linear_head=linear_head)
+
+
+def _inspect_branches(model: TreeModel) -> bool:
+    """Raise if one branch reaches another. Return whether the head is ``lm_head`` alone."""
+    tree = PrefixTree()
+    first, second = (tree.insert(prompt.numpy()) for prompt in _prompts(model.model))
+    embedding = model.model.get_input_embeddings()
+    embedded: list[Tensor] = []
+
+    def embed(ids: Tensor, stock: Callable[[Tensor], Tensor] = embedding.forward) -> Tensor:
+        embedded.append(stock(ids).detach().requires_grad_())
+        return embedded[-1].clone()
+
+    # A leak may be too small to see in the outputs, but only without one is a gradient exactly 0.
+    embedding.forward = embed
+    with torch.enable_grad():
+        hidden = model.hidden(tree, 0, len(tree))
+        (influence,) = torch.autograd.grad(hidden[second[-1], 0], embedded[0])
+    if influence[0, first[-1]].any():
+        raise NotImplementedError("its layers carry information from one branch to another")
+    loud = 30 * hidden[-2:]  # Large enough to show a soft cap.
+    return torch.equal(model.logits(loud), model.model.get_output_embeddings()(loud))
+
+
+def _compare(model: nn.Module, decode: _Decode, score: _Score) -> None:
+    plain = view(causal_lm(model))
+    prompts = _prompts(plain)
+    replies = Replies([3, 2], frozenset(), 1.0, torch.Generator().manual_seed(0))
+    decode(prompts, replies)
+    samples = replies.samples()
+    rows = [torch.cat([p, sample.tokens]) for p, sample in zip(prompts, samples, strict=True)]
+    masks = [torch.arange(len(row)) >= len(p) for row, p in zip(rows, prompts, strict=True)]
+    wanted, size = [], 0.0
+    for row, mask in zip(rows, masks, strict=True):
+        ids = row[None].to(plain.get_input_embeddings().weight.device)
+        logits = plain(input_ids=ids, use_cache=False, return_dict=True).logits[0, :-1].cpu()
+        wanted.append(logits.float().log_softmax(-1).gather(1, row[1:, None])[mask[1:], 0])
+        size = max(size, float(logits.nan_to_num(neginf=0.0).abs().max()))
+    exact = all(weight.dtype in (torch.float32, torch.float64) for weight in plain.parameters())
+    tolerance = min(1e-3, 2e-5 + 1e-4 * size) if exact else 0.05 * (1 + size)
+    sampled = torch.cat([sample.log_probs for sample in samples])
+    scored = score(rows, masks, 1.0, False)[0][:, 0].cpu()
+    gap = float((torch.stack([sampled, scored]) - torch.cat(wanted)).abs().max())
+    if not gap <= tolerance:
+        raise NotImplementedError(f"its log-probs are off a plain forward pass by {gap:.1g}")
+
+
+def _prompts(model: Any) -> list[Tensor]:
+    """Two prompts of different lengths that share their start."""
+    words = model.get_input_embeddings().weight.shape[0]
+    ids = torch.arange(1, 10) * (words // 11 or 1) % words
+    return [ids[:5], torch.cat([ids[:3], ids[5:]])]

@@ -1,0 +1,73 @@
+"""Drawing tokens, and recording each one as it is drawn. Both sampling paths use this."""
+
+from collections.abc import Sequence, Set
+
+import torch
+from torch import Tensor
+
+from workbench.chat.policy import Sample
+from workbench.wrappers.head import entropy_of
+
+
+class Replies:
+    """The replies to a batch of prompts, as they grow.
+
+    Each row has its random numbers from the start, so its reply does not depend on the path, on
+    how rows are batched, or on when the others finish.
+    """
+
+    def __init__(
+        self,
+        limits: Sequence[int],
+        stop_ids: Set[int],
+        temperature: float,
+        generator: torch.Generator | None,
+    ) -> None:
+        self.limits = limits
+        self.stop_ids = stop_ids
+        self.temperature = temperature
+        self.tokens: list[list[int]] = [[] for _ in limits]
+        self._scores: list[list[tuple[float, float]]] = [[] for _ in limits]
+        # In (0, 1], so that a token of probability 0 is never the first to reach the mark.
+        shape = (len(limits), max(limits, default=0))
+        self._marks = 1 - torch.rand(shape, generator=generator) if temperature else None
+
+    def remaining(self, row: int) -> int:
+        """How many more tokens this row may get; 0 once it has stopped."""
+        return 0 if self._stopped(row) else self.limits[row] - len(self.tokens[row])
+
+    def draw(self, rows: Sequence[int], logits: Tensor, sources: Tensor | None = None) -> None:
+        """Add a token to each of ``rows``: the ``i``-th from ``logits[sources[i]]``."""
+        if sources is None:
+            sources = torch.arange(len(rows), device=logits.device)
+        scaled = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        log_probs = (scaled / (self.temperature or 1.0)).log_softmax(-1)
+        if self._marks is None:
+            tokens = log_probs.argmax(-1)[sources]
+        else:
+            marks = self._marks[list(rows), [len(self.tokens[row]) for row in rows]]
+            mass = log_probs.exp().cumsum_(-1).index_select(0, sources)
+            tokens = torch.searchsorted(mass, marks.to(mass)[:, None] * mass[:, -1:])[:, 0]
+            tokens = tokens.clamp_(max=mass.shape[-1] - 1)
+        scores = torch.stack([log_probs[sources, tokens], entropy_of(log_probs)[sources]], -1).cpu()
+        if scores.isnan().any():
+            raise FloatingPointError(
+                "The model's logits are not finite, so there is nothing to sample from. If it was "
+                "being trained, lower the learning rate; if it runs in float16, use float32."
+            )
+        for row, token, score in zip(rows, tokens.tolist(), scores.tolist(), strict=True):
+            self.tokens[row].append(token)
+            self._scores[row].append(score)
+
+    def samples(self) -> list[Sample]:
+        samples = []
+        for row, tokens in enumerate(self.tokens):
+            log_probs, entropy = torch.tensor(self._scores[row]).reshape(-1, 2).T.contiguous()
+            ids = torch.tensor(tokens, dtype=torch.long)
+            samples.append(
+                Sample(ids, log_probs, "stop" if self._stopped(row) else "length", entropy)
+            )
+        return samples
+
+    def _stopped(self, row: int) -> bool:
+        return bool(self.tokens[row]) and self.tokens[row][-1] in self.stop_ids
