@@ -1,0 +1,92 @@
+"""What a template writes around a reply, learned by rendering sentinels."""
+
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from workbench.chat.history import History, Message
+from workbench.chat.template import Template, TemplateError, sentinel
+
+THINK = ("<think>", "</think>")
+ASKED, THOUGHT, SAID, NEXT = map(sentinel, ("asked", "thought", "said", "next"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The fixed text around a reply.
+
+    Attributes:
+        header: From the end of a user's content to the end of the generation prompt.
+        lead: What the model itself writes before its content, such as a channel's name.
+        think: What opens and what closes reasoning.
+        last: What follows the content when the reply ends the conversation.
+        gap: What lies between the content and the next user's content, if there can be one.
+    """
+
+    header: str
+    lead: str
+    think: tuple[str, str]
+    last: str
+    gap: str | None
+
+    @classmethod
+    def learn(cls, template: Template) -> "Layout":
+        question = History(ASKED)
+        template.verify(answered := question + Message("assistant", SAID))
+        header = between(template.render(question), ASKED)
+        plain = template.render(answered, reply=False)
+        before = between(plain, ASKED, SAID)
+        think, gap = THINK, None
+        try:
+            gap = between(template.render(answered + History(NEXT)), SAID, NEXT)
+            text = template.render(question + Message("assistant", SAID, THOUGHT), reply=False)
+            opening = between(text, ASKED, THOUGHT)
+            opener = opening[len(shared_start(header, before, opening)) :]
+            closer = between(text, THOUGHT, SAID)
+            think = (THINK[0] if THINK[1] in closer else opener, closer)
+        except TemplateError:
+            pass  # It has no second turn, or no place for reasoning.
+        lead = before[len(header) :] if before.startswith(header) else ""
+        return cls(header, lead, think, between(plain, SAID), gap)
+
+    def opens_thought(self, prompt: str) -> bool:
+        """Whether a prompt leaves the model inside its reasoning."""
+        opener = self.think[0].strip()
+        return bool(opener) and prompt.rstrip().endswith(opener)
+
+    def split(self, reply: str, opened: bool) -> tuple[str | None, str, str]:
+        """A reply's reasoning, the rest of it, and the whole with ``<think>`` tags for markup."""
+        for opener, closer in dict.fromkeys(
+            [THINK if THINK[1] in self.think[1] else self.think, THINK]
+        ):
+            opener, closer = opener.strip(), closer.strip()
+            whole = opener + reply if opened else reply
+            if not (opener and closer and whole.lstrip().startswith(opener)):
+                continue
+            inside = whole.lstrip().removeprefix(opener)
+            if closer not in inside and self.lead.strip():
+                # Reasoning may also give way to a tool call, under another heading than content's.
+                closer = closer.removesuffix(self.lead.strip()) or closer
+            thought, closed, rest = inside.partition(closer)
+            if opener != THINK[0]:
+                whole = THINK[0] + thought + (THINK[1] if closed else "") + rest
+            return thought.strip(), rest.lstrip(), whole
+        if self.lead.strip():
+            reply = reply.removeprefix(self.lead)
+        return None, reply, reply
+
+
+def between(text: str, start: str, end: str | None = None) -> str:
+    """The text after the sentinel ``start``, up to the sentinel ``end``."""
+    _, found, rest = text.rpartition(start)
+    if not found or (end is not None and end not in rest):
+        raise TemplateError(
+            "The chat template drops or reorders messages, so a conversation cannot be continued "
+            "with it. Use single turns, or another model."
+        )
+    return rest if end is None else rest.partition(end)[0]
+
+
+def shared_start(*texts: str) -> str:
+    """The longest start that the texts share, not ending inside a ``<tag>``."""
+    return re.sub(r"<[^<>\s]*\Z", "", commonprefix(texts))  # noqa: RUF071
