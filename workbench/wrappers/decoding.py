@@ -10,6 +10,7 @@ from workbench._native.tree import PrefixTree
 from workbench.wrappers import kernels
 from workbench.wrappers.attention import KVCache
 from workbench.wrappers.replies import Replies
+from workbench.wrappers.threads import one_torch_thread
 from workbench.wrappers.tree import TreeModel, depth_first
 
 
@@ -54,7 +55,7 @@ class TreeDecoder:
             new = len(self._tree) - self._computed
             computed += new
             if self._native is not None and 0 < new <= kernels.MAX_ROWS:
-                with kernels.one_torch_thread():
+                with one_torch_thread():
                     self._step(self._native, tips, replies)
             else:
                 self._step(self._general, tips, replies)

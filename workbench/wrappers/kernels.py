@@ -1,7 +1,5 @@
 """The native kernels for decoding on a CPU, and the conditions under which they serve."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -37,17 +35,6 @@ def use_native_linear(model_view: nn.Module, threads: int) -> None:
         if _is_plain(module):
             assert isinstance(module, nn.Linear)
             module.__dict__["forward"] = partial(_linear, module.weight, module.bias, threads)
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """Leave the cores to the kernels. Torch's idle threads would spin on them."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _is_plain(module: nn.Module) -> bool:

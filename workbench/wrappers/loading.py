@@ -65,11 +65,16 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tu
             f"The checkpoint {name!r} has no weights for {missing[0]} ({len(missing)} missing in "
             "all), so they would be random. Use a complete causal language model."
         )
+    for key, weight in model.named_parameters():
+        if "lora_" in key:  # transformers loads saved adapters frozen.
+            weight.requires_grad_()
     return model, tokenizer
 
 
 def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
     """The model with new adapters, from a rank or a ``peft.LoraConfig``."""
+    if getattr(model, "peft_config", None):
+        raise ValueError("This model has adapters already, and they are trained. Leave lora out.")
     try:
         import peft
     except ImportError:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workbench.chat.format import ChatFormat
 from workbench.chat.policy import ChatPolicy, Sample
-from workbench.wrappers import loading, probe
+from workbench.wrappers import loading, probe, threads
 from workbench.wrappers.decoding import TreeDecoder
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
@@ -22,6 +22,7 @@ from workbench.wrappers.view import causal_lm, checkpoint_layers, frozen
 
 logger = logging.getLogger("workbench")
 
+_FORMAT_OPTIONS = ("inline_tools", "template_args")
 _TRUNCATIONS = {"top_k", "top_p", "min_p", "typical_p", "repetition_penalty"}
 
 
@@ -44,7 +45,7 @@ class TransformersWrapper(ChatPolicy):
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
         seed: Seeds a generator of the policy's own. Without one, torch's global one is used.
         **options: ``temperature``, ``max_new_tokens``, ``input_mode`` and ``generate``, as for
-            ``ChatPolicy``.
+            ``ChatPolicy``; ``inline_tools`` and ``template_args``, as for ``ChatFormat``.
     """
 
     def __init__(
@@ -73,7 +74,9 @@ class TransformersWrapper(ChatPolicy):
                 f"{cache_tokens}."
             )
         if not isinstance(tokenizer, ChatFormat):
-            tokenizer = ChatFormat(tokenizer, stop_ids=_stop_ids(causal_lm(model)))
+            own = {key: options.pop(key) for key in _FORMAT_OPTIONS if key in options}
+            tokenizer = ChatFormat(tokenizer, stop_ids=_stop_ids(causal_lm(model)), **own)
+        threads.keep_to_quota()
         super().__init__(tokenizer, context_length=probe.context_length(model), **options)
         self.model = model
         self.token_budget = token_budget
@@ -143,6 +146,12 @@ class TransformersWrapper(ChatPolicy):
         twin = copy.copy(self)
         twin.model, twin.generator, twin._sessions = frozen(self.model), None, {}
         return twin
+
+    @torch.no_grad()
+    def sync(self, source: "TransformersWrapper") -> None:
+        """Take on the weights and the version of a policy with the same architecture."""
+        self.model.load_state_dict(source.model.state_dict())
+        self.version = source.version
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model, or its adapters, and the tokenizer, as ``save_pretrained`` does."""

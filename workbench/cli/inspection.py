@@ -1,0 +1,80 @@
+"""``workbench data``, ``workbench check`` and ``workbench eval``."""
+
+import json
+
+from tyro.conf import Positional
+
+import workbench as wb
+from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, load_reward
+
+
+def data(data: Positional[str], columns: Columns = Columns()) -> None:
+    """Print a file's rows as they were understood, one JSON object a line.
+
+    Args:
+        data: A file of prompts, or a hub data set.
+    """
+    for row in columns.load(data):
+        print(json.dumps(row, default=str))
+
+
+def check(
+    model: Positional[str], inline_tools: bool = False, hardware: Hardware = Hardware()
+) -> int:
+    """Check that a model and its template can be trained correctly. Exits with 1 if not.
+
+    Args:
+        model: A hub id or a folder.
+        inline_tools: Write tool calls into the messages' text, for a template that has none.
+    """
+    report = wb.check(hardware.load(model, inline_tools=inline_tools))
+    print(report)
+    return 0 if report.ok else 1
+
+
+def evaluate(
+    data: Positional[str],
+    model: str = DEFAULT_MODEL,
+    baseline: str | None = None,
+    reward: str = "answer",
+    samples: int = 1,
+    temperature: float | None = None,
+    max_new_tokens: int = 256,
+    system: str | None = None,
+    train: str | None = None,
+    seed: int = 0,
+    columns: Columns = Columns(),
+    hardware: Hardware = Hardware(),
+) -> None:
+    """Measure a model's accuracy and pass@k, and compare it with another on the same prompts.
+
+    Args:
+        data: The held-out prompts.
+        model: A hub id or a folder.
+        baseline: A second model, for a paired comparison.
+        reward: 'answer', or FILE.py:FUNCTION. A reply is right if it earns 1 or more.
+        samples: Replies to each prompt.
+        temperature: By default 0 for one sample, and 1 for more.
+        max_new_tokens: The most tokens in a reply.
+        system: The system message for rows that have none.
+        train: The training prompts, to warn of any that are also in DATA.
+        seed: Seeds the sampling.
+    """
+    if samples < 1:
+        raise ValueError(f"--samples must be 1 or more, not {samples}.")
+    rows = columns.load(data)
+    env = wb.ChatEnv(columns.load(train) if train else rows, system=system)
+    rewarded = env.append_transform(load_reward(reward))
+    results = []
+    for name in filter(None, [model, baseline]):
+        policy = hardware.load(name, max_new_tokens=max_new_tokens)
+        held_out = rows if train else None
+        result = wb.evaluate(
+            policy, rewarded, held_out, samples=samples, temperature=temperature, seed=seed
+        )
+        print(f"{name}\n  {result}")
+        for k in sorted({samples, *(2**i for i in range(samples.bit_length()))} - {1}):
+            print(f"  pass@{k} {result.pass_at(k)}")
+        results.append(result)
+    if baseline:
+        print(f"Difference {results[0].compare(results[1])}")

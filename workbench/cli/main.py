@@ -1,0 +1,67 @@
+"""The command line. Each subcommand imports torch only once its arguments are read."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from workbench.cli import inspection, training
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    commands = {
+        "demo": training.demo,
+        "train": training.train,
+        "eval": inspection.evaluate,
+        "data": inspection.data,
+        "check": inspection.check,
+    }
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A reply may hold any character, whatever the locale.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = tyro.extras.subcommand_cli_from_dict(
+            commands,  # type: ignore[arg-type]
+            args=arguments,
+            prog="workbench",
+            description="Reinforcement learning on language models.",
+            config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
+        )
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `workbench data FILE | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if os.environ.get("WORKBENCH_TRACEBACK") or not _is_explained(error):
+            raise
+        _explain(error)
+        return 1
+    return status or 0
+
+
+def _is_explained(error: Exception) -> bool:
+    """Whether workbench raised it on purpose. Anything else is a bug, and keeps its traceback."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    on_purpose = _is_ours(last) and (last.line or "").startswith("raise")
+    return on_purpose or isinstance(error, OSError)
+
+
+def _explain(error: Exception) -> None:
+    """The message, after the part of the traceback that lies in the user's own code."""
+    cause = error.__cause__
+    if cause is not None:
+        frames = traceback.extract_tb(cause.__traceback__)
+        theirs = [f for f in frames if not _is_ours(f) and not f.filename.startswith("<frozen")]
+        if theirs and not Path(theirs[0].filename).is_relative_to(sys.prefix):
+            print("Traceback (most recent call last):", file=sys.stderr)
+            print("".join(traceback.format_list(theirs)), end="", file=sys.stderr)
+    message = error.args[0] if isinstance(error, KeyError) else error
+    print(f"error: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+
+
+def _is_ours(frame: traceback.FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(Path(__file__).parents[1])

@@ -1,0 +1,79 @@
+"""Flags that several commands share, and the objects that they describe."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """How to read the data."""
+
+    prompt_column: str | None = None
+    """The column with the prompts, if it has an unusual name."""
+    answer_column: str | None = None
+    """The column with the answers, if it has an unusual name."""
+    encoding: str | None = None
+    """The encoding of a text file that is not UTF-8, UTF-16 or Windows-1252."""
+
+    def load(self, source: str) -> list[dict[str, Any]]:
+        return wb.load_prompts(source, **vars(self))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where and how the model runs."""
+
+    device: str | None = None
+    """By default CUDA, then MPS, then the CPU."""
+    dtype: str | None = None
+    """By default float32 weights, with bfloat16 arithmetic on a GPU."""
+    token_budget: int = 2048
+    """Tokens in one pass through the model. Lower it to save memory."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+
+    def load(self, model: str, **options: Any) -> "wb.TransformersWrapper":
+        from transformers.utils import logging
+
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
+        return wb.TransformersWrapper.from_pretrained(model, **vars(self), **options)
+
+
+def load_reward(name: str) -> "wb.Transform":
+    """The reward for ``answer`` or for ``FILE.py:FUNCTION``."""
+    if name == "answer":
+        return wb.Reward(_correct, name="correct")
+    file, _, function = name.rpartition(":")
+    if not file.endswith(".py") or not function:
+        raise ValueError(f"--reward must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
+    found = _import(Path(file).expanduser(), function)
+    return found if isinstance(found, wb.Transform) else wb.Reward(found, name=function)
+
+
+def _correct(response: str, answer: str | None) -> float | None:
+    return None if answer is None else float(wb.answers_match(response, answer))
+
+
+def _import(path: Path, name: str) -> Callable[..., Any]:
+    spec = importlib.util.spec_from_file_location("workbench_reward", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise FileNotFoundError(f"There is no reward file {path}. Check the path.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # For the modules that lie beside it.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise ImportError(f"{path} cannot be run: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == spec.name]
+        raise ValueError(f"{path} has no function {name!r}. It has: {', '.join(own) or 'none'}.")
+    return getattr(module, name)

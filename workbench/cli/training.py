@@ -1,0 +1,191 @@
+"""``workbench demo`` and ``workbench train``."""
+
+import random
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from tyro.conf import Positional
+
+import workbench as wb
+from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, load_reward
+from workbench.training.settings import Settings
+
+Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
+
+
+def demo(
+    seed: int = 0,
+    out: Path | None = None,
+    steps: int = 48,
+    objective: Preset = "grpo",
+    minibatches: int = 1,
+    lora: int | None = None,
+    lr: float | None = None,
+    resume: bool = False,
+    hardware: Hardware = Hardware(),
+) -> None:
+    """Teach a 135M model to pick the largest of four numbers, in a few minutes on a CPU.
+
+    Args:
+        seed: Seeds the order of the questions and the sampling.
+        out: The run's folder. By default a new one under runs/.
+        steps: The total number of steps.
+        objective: A member of the GRPO family.
+        minibatches: Updates in each step.
+        lora: Train adapters of this rank instead of all weights.
+        lr: The learning rate.
+        resume: Continue the run in --out.
+    """
+    from workbench.tasks.largest import correct
+
+    settings = Settings(
+        lr=lr if lr is not None or lora else 8e-6,
+        warmup=steps // 6,
+        schedule="linear",
+        decay_steps=steps,
+        minibatches=minibatches,
+        seed=seed,
+    )
+    out = _claim(out, "demo", resume)
+    rows, held_out = wb.largest_number()
+    env = wb.ChatEnv(rows, group_size=16, prompts_per_batch=16, seed=seed)
+    policy = hardware.load(DEFAULT_MODEL, max_new_tokens=6, lora=lora, seed=seed)
+    rewarded = env.append_transform(wb.Reward(correct))
+    _run(
+        policy, rewarded, objective, settings, steps, out=out, resume=resume, eval_prompts=held_out
+    )
+
+
+def train(
+    data: Positional[str],
+    model: str = DEFAULT_MODEL,
+    reward: str = "answer",
+    steps: int = 100,
+    prompts: int = 8,
+    group_size: int = 8,
+    max_new_tokens: int = 256,
+    temperature: float = 1.0,
+    objective: Preset = "grpo",
+    lora: int | None = None,
+    system: str | None = None,
+    out: Path | None = None,
+    eval: str | None = None,
+    resume: bool = False,
+    tensorboard: bool = False,
+    settings: Settings = Settings(),
+    columns: Columns = Columns(),
+    hardware: Hardware = Hardware(),
+) -> None:
+    """Train a model with GRPO on your own prompts.
+
+    Args:
+        data: A file of prompts, or a hub data set. It cycles when it runs out.
+        model: A hub id or a folder.
+        reward: 'answer' compares the reply's final answer with the row's. FILE.py:FUNCTION is a
+            function of your own.
+        steps: The total number of steps, also on resume.
+        prompts: Prompts in each step.
+        group_size: Samples for each prompt.
+        max_new_tokens: The most tokens in a reply.
+        temperature: For sampling and training alike.
+        objective: A member of the GRPO family.
+        lora: Train adapters of this rank instead of all weights.
+        system: The system message for rows that have none.
+        out: The run's folder. By default a new one under runs/.
+        eval: Held-out prompts, for the accuracy before and after.
+        resume: Continue the run in --out, with the same flags.
+        tensorboard: Also log to tensorboard/ in the run's folder.
+    """
+    for flag, value in [("steps", steps), ("prompts", prompts), ("max-new-tokens", max_new_tokens)]:
+        if value < 1:
+            raise ValueError(f"--{flag} must be 1 or more, not {value}.")
+    rows = columns.load(data)
+    held_out = None if eval is None else columns.load(eval)
+    if reward == "answer":
+        for source, loaded in [(data, rows), (eval, held_out)]:
+            if loaded and all(row["answer"] is None for row in loaded):
+                raise ValueError(
+                    f"{source} has no answers for --reward answer to check. Name their column "
+                    "with --answer-column, or use --reward FILE.py:FUNCTION."
+                )
+    out = _claim(out, Path(data).stem, resume)
+    _seed_globals(settings.seed)
+    env = wb.ChatEnv(rows, group_size, prompts, seed=settings.seed, system=system)
+    rewarded = env.append_transform(load_reward(reward))
+    callbacks = [wb.TensorBoard()] if tensorboard else []
+    policy = hardware.load(
+        model, max_new_tokens=max_new_tokens, temperature=temperature, lora=lora, seed=settings.seed
+    )
+    options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
+    _run(policy, rewarded, objective, settings, steps, **options)
+
+
+def _claim(out: Path | None, name: str, resume: bool) -> Path:
+    from workbench.training.provenance import claim
+
+    if out is None and resume:
+        raise ValueError("--resume needs --out, the folder of the run to continue.")
+    return claim(out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"), resume)
+
+
+def _seed_globals(seed: int) -> None:
+    """For a reward function that draws random numbers."""
+    import numpy
+    import torch
+
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def _run(
+    policy: Any, env: Any, objective: str, settings: Settings, steps: int, **options: Any
+) -> None:
+    trainer = wb.GRPOTrainer(policy, env, objective, **options, **asdict(settings))
+    try:
+        run = trainer.train(steps)
+    except BaseException:
+        if done := len(trainer.run.metrics):
+            print(
+                f"Stopped after step {done}. {trainer.run.path} has the metrics and the model so "
+                "far. Run the same command with --out and --resume to go on.",
+                file=sys.stderr,
+            )
+        raise
+    _report(run)
+
+
+def _report(run: "wb.Run") -> None:
+    from workbench.views.curves import learning_curve
+
+    assert run.path is not None
+    before, after = run.summary["before"], run.summary["after"]
+    if before and after:
+        print("\nReplies to held-out prompts")
+        for old, new in zip(before["examples"], after["examples"], strict=True):
+            print(f"  {_quote(old['prompt'])}")
+            for when, example in [("before", old), ("after", new)]:
+                verdict = "right" if example["correct"] else "wrong"
+                print(f"    {when:<6}  {verdict}  {_quote(example['reply'])}")
+        print(f"\nAccuracy on {after['prompts']} held-out prompts, with 95% intervals")
+        for when, score in [("before", before), ("after", after)]:
+            print(
+                f"  {when:<6}  {score['accuracy']:6.1%}  ({score['low']:.1%} to {score['high']:.1%})"
+            )
+    else:
+        print("\nReplies to training prompts (add --eval DATA for a held-out accuracy)")
+        for step in sorted({1, len(run.metrics)}):
+            episode = run.rollout(step)[0]
+            print(f"  step {step}  reward {episode['reward']:.2f}  {_quote(episode['response'])}")
+    learning_curve(run).savefig(run.path / "learning_curve.png", dpi=150)
+    print(
+        f"\nLearning curve  {run.path / 'learning_curve.png'}\nModel           {run.path / 'model'}"
+    )
+
+
+def _quote(text: str) -> str:
+    """On one line, with a terminal's control characters spelled out."""
+    return repr(text if len(text) <= 160 else f"{text[:80]} ... {text[-75:]}")

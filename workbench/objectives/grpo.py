@@ -1,0 +1,186 @@
+"""The loss of the GRPO family, on episodes of tokens."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from workbench.chat.ragged import column, values
+from workbench.chat.rollouts import episodes
+from workbench.objectives.kl import ESTIMATORS
+from workbench.objectives.presets import Objective
+
+
+class GRPOLoss:
+    """``Σ weight × (surrogate + kl × KL - entropy × H)`` over the tokens that were sampled.
+
+    A batch is what ``wb.episodes`` returns, with ``advantage`` ``[rows]`` added, and with
+    ``("ref_log_probs", "full")`` if there is a KL term.
+
+    Args:
+        policy: The policy to train.
+        objective: An ``Objective``, or the name of a preset.
+        kl: The weight of the KL divergence to the reference.
+        kl_estimator: ``"k1"``, ``"k2"`` or ``"k3"``.
+        entropy: The weight of the entropy bonus.
+        importance_cap: For a sampler that differs from the policy. The ratio's denominator is
+            then the policy's own log-probs before the update (``("old_log_probs", "full")``, or
+            else the present ones), and each token is weighted by ``min(π_old / π_sampler, cap)``.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        objective: Objective | str = "grpo",
+        *,
+        kl: float = 0.0,
+        kl_estimator: str = "k3",
+        entropy: float = 0.0,
+        importance_cap: float | None = None,
+    ) -> None:
+        if kl_estimator not in ESTIMATORS:
+            raise ValueError(f"kl_estimator must be k1, k2 or k3, not {kl_estimator!r}.")
+        if not 0 <= kl < torch.inf:
+            raise ValueError(f"kl must be 0 or more, not {kl}.")
+        if importance_cap is not None and not importance_cap >= 1:
+            raise ValueError(f"importance_cap must be 1 or more, not {importance_cap}.")
+        if isinstance(objective, str):
+            objective = Objective.preset(objective, policy.max_new_tokens)
+        self.policy = policy
+        self.objective = objective
+        self.kl = kl
+        self.kl_estimator = kl_estimator
+        self.entropy = entropy
+        self.importance_cap = importance_cap
+
+    def __call__(self, batch: TensorDict) -> Tensor:
+        """The loss, with the graph of the whole batch. ``backward`` needs less memory."""
+        rows = self._rows(batch)
+        return self._terms(rows, range(len(rows.tokens)))[0]
+
+    def backward(self, batch: TensorDict, weights: Tensor | None = None) -> dict[str, float]:
+        """Add the loss's gradient to the policy's, one micro-batch at a time.
+
+        Rows that can give no gradient are not run, but they stay in the divisor.
+
+        Args:
+            batch: The episodes.
+            weights: The tokens' weights ``[rows, most sampled tokens]``, for a batch that is one
+                part of a larger one. By default they come from the objective's aggregation.
+
+        Returns:
+            ``loss``; ``rows`` that were run; ``clipped``, the share of tokens with an advantage
+            whose gradient the surrogate cut off; and ``logprob_gap``, the largest difference from
+            the sampling log-probs among the rows of the policy's present version, if any was run.
+        """
+        rows = self._rows(batch, weights)
+        moves = (rows.advantages[:, 0] != 0) | bool(self.kl or self.entropy)
+        live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
+        loss, clipped, gaps = 0.0, 0, []
+        for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
+            chosen = [live[number] for number in numbers]
+            part, log_probs, old = self._terms(rows, chosen)
+            part.backward()
+            loss += part.item()
+            clipped += self._count_clipped(rows, chosen, log_probs, old)
+            fresh = rows.mask[chosen] & (rows.versions[chosen] == self.policy.version)[:, None]
+            if fresh.any():
+                gaps.append((log_probs - rows.sampled[chosen])[fresh].abs().max().item())
+        pulled = int((rows.mask & (rows.advantages != 0)).sum())
+        report = {"loss": loss, "rows": len(live), "clipped": clipped / max(pulled, 1)}
+        return report | ({"logprob_gap": max(gaps)} if gaps else {})
+
+    def _terms(self, rows: "_Rows", chosen: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """These rows' part of the loss, with their detached log-probs and the ratio's base."""
+        at = list(chosen)
+        tokens, masks = [rows.tokens[row] for row in at], [rows.masks[row] for row in at]
+        if self.entropy:
+            scores, entropies = self.policy.log_probs_and_entropy(tokens, masks)
+        else:
+            scores = self.policy.log_probs(tokens, masks)
+        log_probs, mask, old = rows.pack(scores, at), rows.mask[at], rows.sampled[at]
+
+        correction: Tensor | float = 1.0
+        if self.importance_cap is not None:
+            old = log_probs.detach() if rows.old is None else rows.old[at]
+            correction = (old - rows.sampled[at]).exp().clamp(max=self.importance_cap)
+        losses = self.objective.surrogate(log_probs, old, rows.advantages[at], mask)
+        if losses.shape != mask.shape:
+            raise ValueError(
+                f"The surrogate returned {list(losses.shape)}, but must give a loss for each "
+                f"token, {list(mask.shape)}. Leave the sum or mean to the aggregation."
+            )
+        losses = losses * correction
+        if self.kl and rows.reference is not None:
+            losses = losses + self.kl * ESTIMATORS[self.kl_estimator](log_probs, rows.reference[at])
+        if self.entropy:
+            losses = losses - self.entropy * rows.pack(entropies, at)
+        return (losses.where(mask, 0) * rows.weights[at]).sum(), log_probs.detach(), old
+
+    def _count_clipped(self, rows: "_Rows", at: list[int], log_probs: Tensor, old: Tensor) -> int:
+        # Read off the gradient, so that it holds for any surrogate.
+        leaf, mask, advantages = (
+            log_probs.clone().requires_grad_(),
+            rows.mask[at],
+            rows.advantages[at],
+        )
+        losses = self.objective.surrogate(leaf, old, advantages, mask)
+        (slope,) = torch.autograd.grad(losses.sum(), leaf)
+        return int(((slope == 0) & mask & (advantages != 0)).sum())
+
+    def _rows(self, batch: TensorDict, weights: Tensor | None = None) -> "_Rows":
+        rows = _Rows(episodes(batch), self.policy.device)
+        if self.kl and rows.reference is None:
+            raise KeyError(
+                'A KL term needs ("ref_log_probs", "full"). Add it with '
+                'wb.score(batch, policy.reference(), "ref_log_probs").'
+            )
+        if not rows.mask.any():
+            warnings.warn("No token in this batch is trained, so the loss is 0.", stacklevel=3)
+        weights = self.objective.aggregation(rows.mask) if weights is None else weights
+        rows.weights = weights.to(rows.mask.device).expand_as(rows.mask)
+        return rows
+
+
+class _Rows:
+    """A batch's sampled tokens, packed to the left of ``[rows, most sampled tokens]``."""
+
+    weights: Tensor
+
+    def __init__(self, batch: TensorDict, device: torch.device) -> None:
+        if "advantage" not in batch:
+            raise KeyError(
+                'The batch has no "advantage". With batch = wb.episodes(rollout), set '
+                'batch["advantage"] = wb.group_advantages(batch["reward"], group=batch["group"]).'
+            )
+        self.tokens = values(batch, ("tokens", "full"))
+        self.masks = values(batch, ("masks", "full"))
+        self.advantages = batch["advantage"].reshape(len(self.tokens), 1).to(device)
+        if not self.advantages.isfinite().all():
+            raise ValueError("An advantage is NaN or infinite. Use 0 for a row that is not scored.")
+        self.versions = batch["policy_version"].reshape(-1).to(device)
+        counts = torch.tensor([int(mask.sum()) for mask in self.masks])
+        self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
+        everything = range(len(self.tokens))
+        self.sampled = self.pack(values(batch, ("log_probs", "full")), everything)
+        self.reference, self.old = (
+            self.pack(values(batch, (key, "full")), everything) if key in batch else None
+            for key in ("ref_log_probs", "old_log_probs")
+        )
+
+    def pack(self, tracks: Sequence[Tensor], at: Sequence[int]) -> Tensor:
+        kept = [track[self.masks[row]] for track, row in zip(tracks, at, strict=True)]
+        packed = pad_sequence(kept, batch_first=True).to(self.mask.device)
+        return torch.nn.functional.pad(packed, (0, self.mask.shape[1] - packed.shape[1]))
+
+
+@torch.no_grad()
+def score(batch: TensorDict, policy: Any, key: str, temperature: float | None = None) -> None:
+    """Write a policy's log-probs of the episodes' sampled tokens to ``(key, "full")``."""
+    tokens, masks = values(batch, ("tokens", "full")), values(batch, ("masks", "full"))
+    scores = policy.log_probs(tokens, masks, temperature=temperature)
+    batch[key, "full"] = column([row.cpu() for row in scores])

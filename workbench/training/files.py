@@ -1,0 +1,90 @@
+"""Writes that a kill cannot leave half done, and reads that say what is wrong."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def write_json(path: Path, data: Any) -> None:
+    _write(path, json.dumps(_finite(data), indent=2) + "\n")
+
+
+def write_lines(path: Path, rows: Iterable[Any]) -> None:
+    _write(path, "".join(json.dumps(_finite(row)) + "\n" for row in rows))
+
+
+def append_line(path: Path, row: Any) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(_finite(row)) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_json(path: Path, newest: int | None = None) -> dict[str, Any]:
+    """With ``newest``, the file must have a ``format`` of at most that."""
+    data = _parse(path.read_bytes(), str(path))
+    if newest is not None and not isinstance(data.get("format"), int):
+        raise ValueError(f"{path} was not written by a workbench run. Give the folder of a run.")
+    if newest is not None and data["format"] > newest:
+        raise ValueError(
+            f"{path} has format {data['format']}, but this workbench reads up to {newest}. "
+            "Upgrade workbench."
+        )
+    return data
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    *whole, _unfinished = path.read_bytes().split(b"\n")
+    return [_parse(line, f"Line {n} of {path}") for n, line in enumerate(whole, 1)]
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yields a new folder to fill, which takes the place of ``folder`` once it is whole."""
+    draft, old = (folder.with_name(f".{folder.name}.{end}") for end in ("partial", "old"))
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in draft.rglob("*"):
+            if path.is_file():
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+        if folder.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            folder.rename(old)
+        draft.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _parse(raw: bytes, where: str) -> dict[str, Any]:
+    try:
+        data = json.loads(raw)
+    except ValueError as error:
+        raise ValueError(f"{where} is damaged ({error}). Restore it from a copy.") from None
+    if not isinstance(data, dict):
+        raise ValueError(f"{where} is not a JSON object. Restore it from a copy.")
+    return data
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    return None if isinstance(data, float) and not math.isfinite(data) else data

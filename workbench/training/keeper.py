@@ -1,0 +1,154 @@
+"""Keeps a trainer's run folder whole through interrupts, errors and resuming."""
+
+import base64
+import logging
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from workbench.training import checkpoints, files, provenance
+from workbench.training.interrupts import uninterrupted
+from workbench.training.run import Run
+
+logger = logging.getLogger("workbench")
+
+
+class Keeper:
+    """Knows the last whole step, and can always save it.
+
+    Until a step changes the weights or the buffer, all that it has moved is the data position and
+    the generators. Those are small, so they are noted at its start and put back if it fails.
+    """
+
+    def __init__(self, run: Run, trainer: Any, resume: bool) -> None:
+        self.run, self._trainer = run, trainer
+        self._before_step: dict[str, Any] | None = None  # Set while a step is under way.
+        self._torn = False
+        self._owns_folder = self._written = False
+        if resume and run.path is not None and (run.path / "config.json").exists():
+            self._resume()
+
+    def begin_step(self) -> None:
+        if self._torn:
+            raise RuntimeError(
+                "The last step was cut off in mid-update, so the weights are between two steps. "
+                "Load the model again, and resume from the run's last checkpoint."
+            )
+        self._undo_step()
+        self._open()
+        self._before_step = self._state()
+
+    def changing(self) -> None:
+        """From here to ``end_step``, there is no whole step to save."""
+        self._torn = True
+
+    def end_step(self, row: dict[str, Any], episodes: TensorDict) -> None:
+        self.run.record(row, episodes)
+        self._before_step, self._torn = None, False
+        if self.run.summary["after"] is not None:  # It described an earlier step.
+            self.run.summary["after"] = None
+            self.run.write()
+
+    def checkpoint(self) -> None:
+        if self.run.path is not None:
+            trainer = self._trainer
+            parts = (trainer.policy.model, trainer.optimizer, trainer.buffer)
+            checkpoints.save(self.run.path, self._state(), *parts)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """However the block ends, the folder holds all that was achieved."""
+        self._open()
+        try:
+            yield
+        finally:
+            with uninterrupted():
+                self._undo_step()
+                self._trainer.optimizer.zero_grad()
+                self._close()
+
+    def _open(self) -> None:
+        if self.run.path is not None and not self._owns_folder:
+            provenance.claim(self.run.path, resume=False)  # Another run may have come first.
+            self._owns_folder = True
+        if not self._written:
+            self.run.write()
+            self._written = True
+
+    def _close(self) -> None:
+        run = self.run
+        if run.path is None:
+            return
+        if not run.metrics:  # Nothing to keep, so the same command can be run again.
+            for name in ("metrics.jsonl", "summary.json", "config.json"):
+                (run.path / name).unlink(missing_ok=True)
+            self._owns_folder = self._written = False
+            return
+        run.write()
+        with files.replacing(run.path / "model") as draft:
+            self._trainer.policy.save(draft)
+        if not self._torn:
+            self.checkpoint()
+
+    def _undo_step(self) -> None:
+        if self._before_step is not None and not self._torn:
+            self._restore(self._before_step)
+            self._before_step = None
+            self._trainer.optimizer.zero_grad()
+
+    def _resume(self) -> None:
+        assert self.run.path is not None
+        saved, trainer = Run.load(self.run.path), self._trainer
+        provenance.check_same(saved.config, self.run.config, self.run.path)
+        self._owns_folder = True
+        if (folder := checkpoints.latest(self.run.path)) is None:
+            logger.warning(f"{self.run.path} has no checkpoint yet, so the run starts at step 1.")
+            return
+        state = checkpoints.load(folder, trainer.policy.model, trainer.optimizer, trainer.buffer)
+        if len(saved.metrics) < state["step"]:
+            raise ValueError(
+                f"{self.run.path} has a checkpoint of step {state['step']}, but metrics for only "
+                f"{len(saved.metrics)} steps. Restore metrics.jsonl from a copy."
+            )
+        self._restore(state)
+        self.run.metrics = saved.metrics[: state["step"]]  # Later steps are made again.
+        self.run.summary["before"] = saved.summary["before"]
+        if len(saved.metrics) == state["step"]:
+            self.run.summary["after"] = saved.summary["after"]
+
+    def _state(self) -> dict[str, Any]:
+        trainer = self._trainer
+        kind, keys, *rest = np.random.get_state()
+        return {
+            "step": len(self.run.metrics),
+            "policy_version": trainer.policy.version,
+            "env": trainer.env.state_dict(),
+            "sampler": _text(trainer.sampler.generator.get_state()),
+            # A reward function or a simulated user may draw from the global generators.
+            "torch": _text(torch.get_rng_state()),
+            "python": random.getstate(),
+            "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        trainer.policy.version = state["policy_version"]
+        trainer.env.load_state_dict(state["env"])
+        trainer.sampler.generator.set_state(_bytes(state["sampler"]))
+        torch.set_rng_state(_bytes(state["torch"]))
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(tuple(state["numpy"]))
+
+
+def _text(state: torch.Tensor) -> str:
+    return base64.b64encode(state.numpy().tobytes()).decode()
+
+
+def _bytes(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)

@@ -1,0 +1,260 @@
+"""The GRPO training loop."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tqdm.auto import tqdm
+
+from workbench.buffers.groups import GroupSampler
+from workbench.buffers.ragged_storage import RaggedTokenStorage
+from workbench.buffers.replay_buffer import ReplayBuffer
+from workbench.chat.ragged import values
+from workbench.chat.rollouts import episodes
+from workbench.objectives.advantages import group_advantages
+from workbench.objectives.grpo import GRPOLoss, score
+from workbench.objectives.presets import Objective
+from workbench.training import metrics, provenance
+from workbench.training.evaluation import evaluate
+from workbench.training.interrupts import uninterrupted
+from workbench.training.keeper import Keeper
+from workbench.training.loggers import Warnings
+from workbench.training.run import Run
+from workbench.training.settings import Settings
+
+logger = logging.getLogger("workbench")
+
+
+class GRPOTrainer:
+    """Trains a policy on a ``ChatEnv`` with rewards. ``step`` is the whole algorithm.
+
+    Args:
+        policy: A ``TransformersWrapper``.
+        env: A ``ChatEnv`` with a ``Reward`` appended.
+        objective: An ``Objective``, or the name of a preset.
+        out: A folder for the run: metrics, episodes, checkpoints and the model. Without one, the
+            run is kept in memory and nothing is written.
+        resume: Continue the run in ``out``. Pass the model that it started with.
+        eval_prompts: Held-out rows, for the accuracy before and after.
+        callbacks: Functions of the ``Run``, called after each step.
+        sampler: A second policy that does the sampling, and is synced after each step.
+        **settings: The fields of ``wb.Settings``, such as ``lr``, ``kl`` and ``seed``.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        objective: Objective | str = "grpo",
+        *,
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        eval_prompts: Sequence[Any] | None = None,
+        callbacks: Sequence[Callable[[Run], Any]] = (),
+        sampler: Any = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = chosen = Settings(**settings)
+        self.policy, self.env, self.eval_prompts = policy, env, eval_prompts
+        self.sampler = policy if sampler is None else sampler
+        self.callbacks = [Warnings(), *callbacks]
+        self.loss = GRPOLoss(
+            policy,
+            objective,
+            kl=chosen.kl,
+            kl_estimator=chosen.kl_estimator,
+            entropy=chosen.entropy,
+            importance_cap=chosen.importance_cap,
+        )
+        self.objective = self.loss.objective
+        _check(policy, self.sampler, env, chosen)
+        if resume and out is None:
+            raise ValueError("resume=True needs out=, the folder of the run to continue.")
+        folder = None if out is None else provenance.claim(out, resume)
+
+        adapters = all("lora_" in n for n, w in policy.model.named_parameters() if w.requires_grad)
+        self.lr = chosen.lr if chosen.lr is not None else 1e-4 if adapters else 5e-6
+        self.optimizer = torch.optim.AdamW(policy.parameters(), self.lr, weight_decay=0, fused=True)
+        self.reference = policy.reference() if chosen.kl else None
+        self.sampler.generator = torch.Generator().manual_seed(chosen.seed)
+        self.buffer = self._make_buffer()
+        config = asdict(chosen) | {"lr": self.lr} | self.objective.describe()
+        config["objective"] = objective if isinstance(objective, str) else "custom"
+        config |= provenance.describe(policy, self.sampler, env, eval_prompts, folder is not None)
+        self._keeper = Keeper(Run(config, folder), self, resume)
+        self.run = self._keeper.run
+        self._sync()
+
+    def step(self) -> dict[str, Any]:
+        """Sample, score and update once. Returns the step's metrics."""
+        number, clock = len(self.run.metrics) + 1, metrics.Clock(self.policy.device)
+        self._keeper.begin_step()
+        with clock("sample"):
+            sampled = self._collect()
+        if self.reference is not None:
+            with clock("reference"):
+                score(sampled, self.reference, "ref_log_probs", self.policy.temperature)
+        row = {"step": number, **metrics.of_episodes(sampled)}
+        batch = self._with_advantages(sampled)
+        self.optimizer.param_groups[0]["lr"] = row["lr"] = self.lr * self.settings.lr_factor(number)
+
+        with uninterrupted():
+            updates: list[dict[str, float]] = []
+            for minibatch in self._minibatches(batch):
+                with clock("backward"):
+                    update = self.loss.backward(minibatch)
+                    if not updates and "logprob_gap" not in update:  # No new episode was run.
+                        update["logprob_gap"] = metrics.logprob_gap(sampled[:1], self.policy)
+                with clock("optimizer"):
+                    update["grad_norm"] = self._update() if update["rows"] else 0.0
+                updates.append(update)
+            self._keeper.changing()
+            self.policy.version += 1
+            self._sync()
+            row |= metrics.of_updates(updates) | clock.read()
+            self._keeper.end_step(row, sampled)
+        return row
+
+    def train(self, steps: int, progress: bool = True) -> Run:
+        """Train until the run has ``steps`` steps in all, and return it.
+
+        On an interrupt or an error, the run's folder keeps the metrics, the model and a checkpoint
+        of the last whole step, and ``trainer.run`` has the run so far.
+        """
+        run, every = self.run, self.settings.eval_every
+        if steps < max(len(run.metrics), 1):
+            raise ValueError(
+                f"steps is the run's total, so it must be at least {max(len(run.metrics), 1)}, "
+                f"not {steps}."
+            )
+        run.config["steps"] = steps
+        bar = tqdm(total=steps, initial=len(run.metrics), unit="step", disable=not progress)
+        with self._keeper.training(), bar:
+            if not run.metrics:
+                bar.set_postfix_str("evaluating" if self.eval_prompts else "")
+                run.summary["before"] = self._evaluate()
+                run.write()
+                bar.unpause()
+            while len(run.metrics) < steps:
+                row = self.step()
+                if self.eval_prompts and every and row["step"] % every == 0:
+                    row["accuracy"] = self._evaluate()["accuracy"]
+                    run.write()
+                if row["step"] % self.settings.checkpoint_every == 0:
+                    self._keeper.checkpoint()
+                bar.set_postfix(reward=row["reward"], refresh=False)
+                bar.update()
+                for callback in self.callbacks:
+                    callback(run)
+            run.summary["after"] = self._evaluate()
+            self.callbacks[0](run)
+        return run
+
+    def _collect(self) -> TensorDict:
+        batch = episodes(self.env.rollout(policy=self.sampler))
+        wanted = len(batch)
+        for _ in range(self.objective.resample):
+            if metrics.has_spread(batch).sum() < wanted:
+                batch = torch.cat([batch, episodes(self.env.rollout(policy=self.sampler))])
+        return batch
+
+    def _with_advantages(self, sampled: TensorDict) -> TensorDict:
+        """Write each episode's advantage, and return the episodes to train on."""
+        rewards, objective = sampled["reward"], self.objective
+        if objective.overlong:
+            lengths = torch.stack([mask.sum() for mask in values(sampled, ("masks", "full"))])
+            limit = self.sampler.max_new_tokens
+            rewards = rewards + objective.overlong_penalty(lengths / sampled["turns"], limit)
+        kept = torch.ones_like(rewards, dtype=torch.bool)
+        if objective.resample:
+            kept = metrics.has_spread(sampled)
+            kept &= kept.cumsum(0) <= self.env.prompts_per_batch * self.env.group_size
+        advantages = group_advantages(rewards, objective.advantage, group=sampled["group"])
+        sampled["advantage"] = advantages * kept
+        return sampled if kept.all() or not kept.any() else sampled[kept.nonzero()[:, 0]]
+
+    def _minibatches(self, batch: TensorDict) -> Iterator[TensorDict]:
+        if self.buffer is None:
+            yield batch
+            return
+        if self.settings.importance_cap is not None:
+            score(batch, self.policy, "old_log_probs")
+        self._keeper.changing()
+        self.buffer.extend(batch.exclude("row", "history", "text", "offsets"))
+        self.buffer.sampler.policy_version = self.policy.version  # type: ignore[attr-defined]
+        for _ in range(self.settings.passes):
+            yield from self.buffer
+
+    def _update(self) -> float:
+        weights = self.policy.parameters()
+        # Gradients are zeroed and kept, since new memory costs page faults. An unused weight gets
+        # one too, or Adam would treat it differently after a resume.
+        for weight in weights:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        norm = float(torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm))
+        if not math.isfinite(norm):
+            raise FloatingPointError(
+                f"The gradient of step {len(self.run.metrics) + 1} is not finite, so no update was "
+                "made. Lower the learning rate, and check any objective of your own."
+            )
+        self._keeper.changing()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=False)
+        return norm
+
+    def _sync(self) -> None:
+        if self.sampler is not self.policy:
+            self.sampler.sync(self.policy)
+
+    def _evaluate(self) -> Any:
+        if self.eval_prompts is None:
+            return None
+        first = not self.run.metrics
+        return evaluate(self.sampler, self.env, self.eval_prompts, warn=first).summary()
+
+    def _make_buffer(self) -> ReplayBuffer | None:
+        chosen = self.settings
+        if (chosen.passes, chosen.minibatches, chosen.max_age) == (1, 1, 0):
+            return None
+        groups, size = self.env.prompts_per_batch * (chosen.max_age + 1), self.env.group_size
+        return ReplayBuffer(
+            RaggedTokenStorage(groups * size),
+            GroupSampler(chosen.max_age),
+            batch_size=math.ceil(groups / chosen.minibatches) * size,
+            seed=chosen.seed,
+        )
+
+
+def _check(policy: Any, sampler: Any, env: Any, settings: Settings) -> None:
+    """Refuse what could not learn, before any time is spent on it."""
+    if not policy.parameters():
+        raise ValueError(
+            "No weight of this policy requires a gradient. Unfreeze some, or use lora=."
+        )
+    if not policy.temperature or policy.temperature != sampler.temperature:
+        raise ValueError(
+            "Training needs one temperature above 0, so that a group's samples differ, but the "
+            f"policy has {policy.temperature} and the sampler {sampler.temperature}."
+        )
+    if not hasattr(env, "group_size"):
+        raise TypeError(f"GRPOTrainer needs a ChatEnv, not {env!r}.")
+    if env.group_size < 2:
+        raise ValueError(
+            "A group of one has nothing to be compared with. Use group_size=2 or more."
+        )
+    if not hasattr(env, "transforms") and type(env).__name__ == "ChatEnv":
+        raise ValueError("This env gives no reward. Use env.append_transform(wb.Reward(function)).")
+    if settings.minibatches > env.prompts_per_batch * (settings.max_age + 1):
+        raise ValueError(
+            f"{env.prompts_per_batch} groups a step cannot fill {settings.minibatches} minibatches. "
+            "Use more prompts or fewer minibatches."
+        )
+    if any(weight.element_size() < 4 for weight in policy.parameters()):
+        logger.warning("16-bit weights round small updates away. Train in float32, with autocast.")
+    env.bind(sampler)

@@ -1,0 +1,75 @@
+"""Whether a model and its template can be trained correctly."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+
+from workbench.chat.check import Finding, check_format
+from workbench.wrappers.transformers import TransformersWrapper
+
+
+class Report(list[Finding]):
+    """The findings of ``wb.check``."""
+
+    @property
+    def ok(self) -> bool:
+        """False if training this model would be wrong."""
+        return all(finding.status != "fail" for finding in self)
+
+    def __repr__(self) -> str:
+        width = max(len(finding.name) for finding in self)
+        lines = [f"{f.status:<4}  {f.name:<{width}}  {f.detail}" for f in self]
+        verdict = "This model can be trained." if self.ok else "Training this model would be wrong."
+        return "\n".join([*lines, verdict])
+
+
+def check(model: TransformersWrapper | str | os.PathLike[str], **options: Any) -> Report:
+    """Run the contract's checks on a policy, or on a hub id or folder loaded with ``options``."""
+    policy = model
+    if not isinstance(policy, TransformersWrapper):
+        policy = TransformersWrapper.from_pretrained(policy, **options)
+    return Report([*check_format(policy.format), _vocabulary(policy), _path(policy), _gap(policy)])
+
+
+def _vocabulary(policy: TransformersWrapper) -> Finding:
+    known, words = len(policy.tokenizer), len(policy.model.get_input_embeddings().weight)
+    if known > words:
+        fix = "Use the model's own tokenizer, or call resize_token_embeddings."
+        return Finding("vocabulary", "fail", f"{known} tokens, but {words} embeddings. {fix}")
+    context = f"{policy.context_length} tokens" if policy.context_length else "no limit"
+    return Finding("vocabulary", "ok", f"Every token has an embedding. The context is {context}.")
+
+
+def _path(policy: TransformersWrapper) -> Finding:
+    if policy.path == "tree":
+        detail = "It matches a plain forward pass, and no branch reaches another."
+        return Finding("prefix tree", "ok", detail)
+    detail = (
+        f"Not used: {policy.route.reason or 'path=padded'}. The padded path is exact, but slower."
+    )
+    return Finding("prefix tree", "note", detail)
+
+
+@torch.no_grad()
+def _gap(original: TransformersWrapper) -> Finding:
+    policy = copy.copy(original)
+    policy.temperature, policy.generator = 0.7, torch.Generator().manual_seed(0)
+    words = len(policy.model.get_input_embeddings().weight)
+    room = min(24, (policy.context_length or 48) // 2)
+    texts = ["Once upon a time, there was", "Once upon a time, there was", "Once upon a hill"]
+    prompts = [torch.tensor(policy.tokenizer.encode(text)[:room]) % words for text in texts]
+    samples = policy.sample(prompts, [room] * len(prompts))
+    rows = [torch.cat([p, sample.tokens]) for p, sample in zip(prompts, samples, strict=True)]
+    masks = [torch.arange(len(row)) >= len(p) for row, p in zip(rows, prompts, strict=True)]
+    scored = torch.cat(policy.log_probs(rows, masks)).cpu()[torch.cat(masks)]
+    gap = float((scored - torch.cat([sample.log_probs for sample in samples])).abs().max())
+
+    detail = f"Sampling and training differ by at most {gap:.1e} at temperature 0.7."
+    if gap <= 1e-3:
+        return Finding("log-probs", "ok", detail)
+    rounded = policy.autocast or any(w.element_size() < 4 for w in policy.model.parameters())
+    if rounded and gap <= 1:
+        return Finding("log-probs", "note", f"{detail} That is 16-bit rounding; float32 has none.")
+    return Finding("log-probs", "fail", f"{detail} Try dtype='float32' and path='padded'.")
