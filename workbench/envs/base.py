@@ -253,7 +253,7 @@ class EnvBase(Seeded):
             # Groups are replaced whole, so that no turn inherits the response of the last one.
             state = dict(td.items()) | dict(td["next"].items())
             kept = {k: v for k, v in state.items() if k not in ("next", "action", *REWARDS)}
-            td, live = gather([TensorDict(kept, td.batch_size)], going), live[going]
+            td, live = gather([TensorDict(kept, td.batch_size)], going, consume=False), live[going]
         rows = torch.stack(index, 1)
         out = gather(steps, rows)
         out["valid"] = valid = rows.diff(dim=1, prepend=rows[:, :1] - 1) != 0

@@ -36,7 +36,7 @@ class Node:
         self.access = Access(reads + flags, writes + flags, "in_keys", "out_keys")
         self.root_access = Access(as_keys(transform.root_keys), (), "root_keys", None)
         self.inverse_access: Access | None = None
-        if _overrides(transform, "inverse"):
+        if transform.has_inverse:
             declared = as_keys(transform.inverse_keys)
             self.inverse_on = declared or writes
             if not self.inverse_on and not reads:
@@ -84,7 +84,13 @@ class Node:
         except Exception as error:
             said = error.args[0] if isinstance(error, LookupError) and error.args else error
             kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
-            raise TransformError(f"{self.transform} failed in {method}: {kind}{said}") from error
+            message = " ".join(
+                [
+                    f"{self.transform} failed in {method}: {kind}{said}",
+                    *getattr(error, "__notes__", ()),
+                ]
+            )
+            raise TransformError(message) from error
         return view.written
 
     def run(
@@ -98,10 +104,6 @@ class Node:
         else:
             written = self.call("step", view, View(root, size, self.root_access), view)
         return written, time.perf_counter() - begun
-
-
-def _overrides(transform: Transform, method: str) -> bool:
-    return getattr(getattr(transform, method), "__func__", None) is not getattr(Transform, method)
 
 
 def _absorb(result: Any, view: View) -> None:
@@ -250,9 +252,9 @@ class TransformGraph:
         parts = [root, dict(root["next"].items())] if "next" in root else [root]
         for node in self.nodes:
             transform, inputs = node.transform, as_keys(node.transform.in_keys)
-            if _overrides(transform, "step"):
+            if type(transform).forward is Transform.forward and transform.out_keys:
                 raise TypeError(f"{transform} follows live episodes. Append it to an env instead.")
-            ready = [part for part in parts if all(lookup(part, k) is not None for k in inputs)]
+            ready = [part for part in parts if any(lookup(part, k) is not None for k in inputs)]
             for part in ready or parts:  # If no part has the inputs, the error names the key.
                 view = View(part, size, node.access)
                 _merge(part, node.call("forward", view, view), size)

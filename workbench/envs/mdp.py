@@ -7,7 +7,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
-from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, is_group, path
+from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, is_group, path, rebuilt
 
 # A tree of key parts, in which True marks an entry to leave out.
 Dropped = dict[str, Any]
@@ -24,7 +24,7 @@ def _tree(keys: tuple[Key, ...]) -> Dropped:
     return tree
 
 
-def _merge(old: dict[str, Any], new: dict[str, Any], drop: Dropped, size: Any) -> TensorDict:
+def _merge(old: dict[str, Any], new: dict[str, Any], drop: Dropped) -> dict[str, Any]:
     out = {}
     for key, value in (old | new).items():
         inner = drop.get(key)
@@ -33,12 +33,15 @@ def _merge(old: dict[str, Any], new: dict[str, Any], drop: Dropped, size: Any) -
         if type(value) is not Tensor and is_group(value):
             # Groups are always rebuilt, so that a policy's writes leave the last record alone.
             below = old.get(key) if key in new else None
-            kept = dict(below.items()) if is_group(below) else {}  # type: ignore[union-attr]
-            value = _merge(kept, dict(value.items()), inner or {}, value.batch_size)
-            if inner and value.is_empty():
+            given = dict(value.items())
+            # A new prompt must not inherit the response to the last one.
+            kept = dict(below.items()) if is_group(below) and "prompt" not in given else {}  # type: ignore[union-attr]
+            merged = _merge(kept, given, inner or {})
+            if inner and not merged:
                 continue
+            value = rebuilt(value, merged, value.batch_size)
         out[key] = value
-    return TensorDict(out, size)
+    return out
 
 
 def step_mdp(
@@ -75,5 +78,4 @@ def step_mdp(
         drop += FLAGS if done_keys is None else as_keys(done_keys)
     if not keep_other:
         old = {} if exclude_action else dict(td.select(*actions, strict=False).items())
-    out = _merge(old, dict(new.items()), _tree(drop), td.batch_size)
-    return out if td.device is None else out.to(td.device)
+    return TensorDict(_merge(old, dict(new.items()), _tree(drop)), td.batch_size, td.device)

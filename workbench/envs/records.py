@@ -4,7 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
+from tensordict import (
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    is_tensor_collection,
+    is_tensorclass,
+)
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -43,9 +49,20 @@ def is_group(value: Any) -> bool:
     )
 
 
+def rebuilt(like: Any, entries: dict[str, Any], batch_size: Sequence[int]) -> TensorDict:
+    """A group of `entries`, which is a tensorclass such as `ChatHistory` if `like` is one."""
+    td = TensorDict(entries, batch_size)
+    return (
+        type(like).from_tensordict(td)
+        if type(like) is not TensorDict and is_tensorclass(like)
+        else td
+    )
+
+
 def cloned(td: TensorDict) -> TensorDict:
     """A copy with its own tensors. Non-tensor values, which may be large, are shared."""
-    return TensorDict(
+    return rebuilt(
+        td,
         {
             key: v.clone() if isinstance(v, Tensor) else cloned(v) if is_group(v) else v
             for key, v in td.items()
@@ -101,30 +118,52 @@ def stack(tds: Sequence[TensorDict], dim: int) -> TensorDict:
                 ) from error
     size = list(tds[0].batch_size)
     size.insert(dim, len(tds))
-    return TensorDict(out, size)
+    return rebuilt(tds[-1], out, size)
 
 
-def gather(tds: Sequence[TensorDict], index: Tensor) -> TensorDict:
-    """`torch.cat(tds)[index]` for one-dimensional `tds`, filling absent keys as `stack` does."""
+def gather(tds: Sequence[TensorDict], index: Tensor, *, consume: bool = True) -> TensorDict:
+    """`torch.cat(tds)[index]` for one-dimensional `tds`, filling absent keys as `stack` does.
+
+    With `consume`, the result takes over the cells of non-tensor leaves, so drop `tds` after it.
+    """
     rows = [dict(td.items()) for td in tds]
     out = {}
     for key, like in {key: v for row in rows for key, v in row.items()}.items():
         pairs = [(row.get(key), len(td)) for row, td in zip(rows, tds, strict=True)]
         if is_group(like):
-            out[key] = gather([TensorDict({}, [n]) if v is None else v for v, n in pairs], index)
+            out[key] = gather(
+                [TensorDict({}, [n]) if v is None else v for v, n in pairs], index, consume=consume
+            )
         elif isinstance(like, Tensor):
             parts = [
                 _blank(like.new_empty(n, *like.shape[1:])) if v is None else v for v, n in pairs
             ]
             out[key] = torch.cat(parts)[index]
         else:
-            flat = [item for v, n in pairs for item in ([None] * n if v is None else v.tolist())]
-            out[key] = objects(_pick(flat, index.tolist()), index.ndim)
-    return TensorDict(out, index.shape)
+            cells = [cell for v, n in pairs for cell in _cells(v, n)]
+            taken = set() if consume else set(range(len(cells)))
+            out[key] = _pick(cells, index.tolist(), taken)
+    return rebuilt(tds[-1], out, index.shape)
 
 
-def _pick(values: list[Any], index: Any) -> Any:
-    return values[index] if isinstance(index, int) else [_pick(values, i) for i in index]
+def concatenate(tds: Sequence[TensorDict]) -> TensorDict:
+    """`gather` of every row, in order."""
+    return gather(tds, torch.arange(sum(map(len, tds))))
+
+
+def _cells(leaf: Any, n: int) -> list[Any]:
+    if not isinstance(leaf, NonTensorStack):
+        leaf = objects([None] * n if leaf is None else leaf.tolist())
+    return leaf.tensordicts
+
+
+def _pick(cells: list[Any], index: Any, taken: set[int]) -> Any:
+    if not isinstance(index, int):
+        return NonTensorStack(*(_pick(cells, i, taken) for i in index))
+    if index in taken:  # Assignment changes a cell in place, so none may be in two places.
+        return NonTensorData(data=cells[index].data, batch_size=())
+    taken.add(index)
+    return cells[index]
 
 
 def _choose(rows: Any, new: Any, old: Any) -> Any:
@@ -150,4 +189,4 @@ def where(rows: Tensor, new: TensorDict, *olds: Mapping[str, Any]) -> TensorDict
             out[key] = torch.where(mask.to(value.device), value, found[0])
         else:
             out[key] = objects(_choose(rows.tolist(), value.tolist(), found[0].tolist()), rows.ndim)
-    return TensorDict(out, new.batch_size)
+    return rebuilt(new, out, new.batch_size)

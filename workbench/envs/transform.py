@@ -43,6 +43,7 @@ class Transform(Seeded):
     root_keys: Sequence[Key] = ()
     inverse_keys: Sequence[Key] = ()
     resources: Sequence[object] = ()
+    _batch_size: Sequence[int] = ()  # Of the env that it was last appended to.
 
     def __init__(
         self,
@@ -59,6 +60,11 @@ class Transform(Seeded):
                 setattr(self, name, list(as_keys(value)))
         if resources is not None:
             self.resources = resources
+
+    @property
+    def has_inverse(self) -> bool:
+        """Whether it changes what goes into the env."""
+        return type(self).inverse is not Transform.inverse
 
     def forward(self, td: View) -> Any:
         """Change what a reset or a step returned."""

@@ -12,7 +12,7 @@ from workbench.envs.base import EnvBase
 from workbench.envs.graph import TransformGraph
 from workbench.envs.records import FLAGS, REWARDS, path
 from workbench.envs.seeding import derive
-from workbench.envs.specs import Composite, Spec
+from workbench.envs.specs import Composite
 from workbench.envs.terms import RewardTerm
 from workbench.envs.transform import Transform
 from workbench.envs.view import Entries, lookup
@@ -53,18 +53,21 @@ class TransformedEnv(EnvBase):
         self._build(transforms)
 
     def _build(self, transforms: Sequence[Transform]) -> None:
-        self.graph = graph = TransformGraph(transforms)
+        graph, actions = TransformGraph(transforms), self.base_env.action_spec
+        for transform in graph.transforms:
+            actions = None if actions is None else transform.transform_action_spec(actions)
+        self.graph, self.action_spec = graph, actions
         for i, transform in enumerate(graph.transforms):
             if transform._seed is None and self._seed is not None:
                 transform.set_seed(derive(self._seed, i + 1))
+            transform._batch_size = self.batch_size
             transform._fix_seed()  # Now, since threads would draw their seeds in any order.
         self._term_keys = [
             key for t in graph.transforms if isinstance(t, RewardTerm) for key in t.term_keys
         ]
         one_way = [key for n in graph.nodes if not n.inverse_access for key in n.access.writes]
         self._one_way = {path(key)[0] for key in one_way} - {*FLAGS, *REWARDS}
-        for name in ("observation_spec", "action_spec"):
-            vars(self).pop(name, None)
+        vars(self).pop("observation_spec", None)
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
@@ -93,13 +96,6 @@ class TransformedEnv(EnvBase):
         spec = self.base_env.observation_spec
         for transform in self.transforms:
             spec = None if spec is None else transform.transform_observation_spec(Composite(spec))
-        return spec
-
-    @cached_property
-    def action_spec(self) -> Spec | None:  # type: ignore[override]
-        spec = self.base_env.action_spec
-        for transform in self.transforms:
-            spec = None if spec is None else transform.transform_action_spec(spec)
         return spec
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
@@ -186,6 +182,13 @@ class TransformedEnv(EnvBase):
         if name.startswith("_") or name == "base_env" or hasattr(type(self), name):
             return object.__getattribute__(self, name)  # Raises the real error.
         return getattr(self.base_env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not own and "graph" in vars(self) and hasattr(self.base_env, name):
+            setattr(self.base_env, name, value)  # Here it would only hide the base env's.
+        else:
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         parts = [type(self.base_env).__name__, *map(repr, self.transforms)]

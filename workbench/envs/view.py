@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from workbench.envs.records import Key, cloned, is_group, path
+from workbench.envs.records import Key, cloned, is_group, path, rebuilt
 
 # The top level of a TensorDict. The groups in it are shared, so they are copied before a change.
 Entries = dict[str, Any]
@@ -31,7 +31,7 @@ def put(data: Entries, key: Key, value: Any, batch_size: torch.Size) -> None:
         size = batch_size if group is None else group.batch_size
         inner = {} if group is None else dict(group.items())
         put(inner, key[1] if len(key) == 2 else key[1:], value, size)
-        key, value = key[0], TensorDict(inner, size) if inner else None
+        key, value = key[0], rebuilt(group, inner, size) if inner else None
     if value is None:
         data.pop(key, None)
     else:
