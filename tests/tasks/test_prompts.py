@@ -66,6 +66,7 @@ def test_encodings_and_line_ends_give_the_same_rows(load, name, text, newline, e
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.json", json.dumps({"version": 1, "data": RECORDS})),
         ("a.json", JSONL),
+        ("a.jsonl", f"```json\n{JSONL}```\n"),
         ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n \n{}\n")),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
     ],

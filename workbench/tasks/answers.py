@@ -32,7 +32,8 @@ _JOINED = re.compile(
     re.I,
 )
 _DENIED = re.compile(
-    r"(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer) than|!=|≠|\\neq?)(?: be| equal(?: to)?)? ?$",
+    r"(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer) than|!=|≠|\\neq?)"
+    r"(?: be| equal(?: to)?)? ?$",
     re.I,
 )
 _OPERATOR_BEFORE = re.compile(
@@ -67,7 +68,7 @@ def answers_match(response: str, gold: str | float) -> bool:
             "answer, or name the column: load_prompts(..., answer_column=NAME)."
         )
     expected = gold_answer(str(gold))
-    _, _, reply = response[-_WINDOW:].rpartition("</think>")
+    reply = response[-_WINDOW:].rpartition("</think>")[2]
     marked = _marked(reply)
     text = reply.partition("<think>")[0] if marked is None else marked
     if not text.strip() or not expected:
@@ -95,6 +96,11 @@ def gold_answer(gold: str) -> str:
     if (marked := _marked(gold)) is not None:
         return marked
     return _final_words(gold) if _PHRASE.search(gold) else gold
+
+
+def marked_answer(response: str) -> str | None:
+    """The reply's last answer tag, box or ``####`` line after its reasoning, if it has one."""
+    return _marked(response[-_WINDOW:].rpartition("</think>")[2])
 
 
 def _marked(text: str) -> str | None:

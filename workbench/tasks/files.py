@@ -41,6 +41,8 @@ def file_records(path: Path, names: Collection[str], encoding: str | None) -> Re
             raise ValueError("this is an old or encrypted Excel file. Save it as .xlsx or .csv.")
         data = magic + file.read()
     text = _decode(gzip.decompress(data) if magic[:2] == b"\x1f\x8b" else data, encoding)
+    if fence := re.match(r"\s*```\w*(?=\n)", text):  # Pasted from a chat.
+        text = text[fence.end() :].rstrip().removesuffix("```")
     if "json" in "".join(path.suffixes[-2:]).lower() or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json_records(text)
     return delimited_records(text, names)

@@ -82,7 +82,10 @@ def load_prompts(
             f"{label} has no answers in a column {answer_column!r}. Set answer_column to one of "
             f"its other columns: {list(columns)[2:]}."
         )
-    return [row if len(row) == len(columns) else columns | row for row in rows]
+    blank = dict.fromkeys(["messages", "answer", *sorted(columns)])
+    for index, row in enumerate(rows):
+        rows[index] = blank | row
+    return rows
 
 
 def _records(

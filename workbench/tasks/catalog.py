@@ -1,0 +1,143 @@
+"""Tasks that come from elsewhere: GSM8K and reasoning-gym."""
+
+import difflib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.tasks.answers import answers_match, gold_answer, marked_answer
+from workbench.tasks.prompts import load_prompts
+
+THINK_THEN_ANSWER = (
+    "Reason step by step inside <think></think>. Then give only the final answer inside "
+    "<answer></answer>."
+)
+Rows = list[dict[str, Any]]
+_Source = str | os.PathLike[str] | Iterable[Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Task:
+    """Rows to train on, rows to evaluate on, and a reward function that is 1 for a right reply.
+
+    Example:
+        >>> task = wb.countdown()
+        >>> env = wb.ChatEnv(task.train).append_transform(wb.Reward(task.correct))
+    """
+
+    train: Rows
+    held_out: Rows
+    correct: Callable[..., float]
+
+    def __repr__(self) -> str:
+        return f"Task({len(self.train)} training rows, {len(self.held_out)} held out)"
+
+
+def correct(response: str, answer: str) -> float:
+    """1 if the reply's final answer is the row's answer."""
+    return float(answers_match(response, answer))
+
+
+def asking(question: str, system: str | None) -> list[dict[str, str]]:
+    opening = [{"role": "system", "content": system}] if system else []
+    return [*opening, {"role": "user", "content": question}]
+
+
+def gsm8k(
+    train: _Source | None = None,
+    held_out: _Source | None = None,
+    *,
+    system: str | None = THINK_THEN_ANSWER,
+) -> Task:
+    """GSM8K's word problems (Cobbe et al., 2021), with ``answer`` and the worked ``solution``.
+
+    Args:
+        train: A local copy, as anything that ``load_prompts`` takes. With neither this nor
+            ``held_out``, both splits of ``openai/gsm8k`` come from the hub.
+        held_out: Likewise, for evaluation.
+        system: The system message. By default it asks for a think block and an answer block.
+    """
+    if train is None and held_out is None:
+        train, held_out = "openai/gsm8k:main@train", "openai/gsm8k:main@test"
+
+    def load(source: _Source | None) -> Rows:
+        rows = [] if source is None else load_prompts(source)
+        for number, row in enumerate(rows, 1):
+            if row["answer"] is None:
+                raise ValueError(
+                    f"Row {number} has no answer. GSM8K rows have 'question' and 'answer'."
+                )
+            row.setdefault("solution", row["answer"])
+            row["answer"] = gold_answer(row["answer"])
+            if system and row["messages"][0]["role"] != "system":
+                row["messages"].insert(0, {"role": "system", "content": system})
+        return rows
+
+    return Task(load(train), load(held_out), correct)
+
+
+def reasoning_gym(
+    name: str,
+    train: int = 2048,
+    held_out: int = 256,
+    *,
+    seed: int = 0,
+    system: str | None = THINK_THEN_ANSWER,
+    partial_credit: bool = False,
+    **settings: Any,
+) -> Task:
+    """A reasoning-gym task, scored by its own checker. No held-out question occurs in training.
+
+    The checkers are reasoning-gym's code. Some evaluate the reply as an expression, and none has a
+    time limit.
+
+    Args:
+        name: The task, such as ``"leg_counting"``.
+        train: How many training rows to generate.
+        held_out: How many distinct held-out rows to generate.
+        seed: Decides the questions.
+        system: The system message.
+        partial_credit: Pass on scores between 0 and 1. Many checkers give those to any reply that
+            contains the answer, which pays a model to hedge.
+        **settings: The task's own settings, such as ``max_animals=3``.
+    """
+    try:
+        from reasoning_gym import factory
+    except ImportError:
+        raise ImportError("This needs reasoning-gym: pip install 'workbench[reasoning]'.") from None
+    if name not in factory.DATASETS:
+        close = difflib.get_close_matches(name, factory.DATASETS) or sorted(factory.DATASETS)
+        raise ValueError(f"reasoning-gym has no task {name!r}. Try one of {close}.")
+    if min(train, held_out) < 0 or train + held_out < 1:
+        raise ValueError(f"Ask for at least one row, not train={train} and held_out={held_out}.")
+    dataset = factory.create_dataset(name, seed=seed, size=10 * (train + held_out), **settings)
+    entries: list[dict[str, Any]] = []
+    reserved: set[str] = set()
+    for entry in dataset:
+        if entry["question"] not in reserved:
+            entries.append(entry)
+            if len(reserved) < held_out:
+                reserved.add(entry["question"])
+        if len(entries) == train + held_out:
+            break
+    else:
+        raise ValueError(
+            f"{name} has too few distinct questions to hold out {held_out}. Hold out fewer."
+        )
+
+    def correct(response: str, entry: int) -> float:
+        marked = marked_answer(response)
+        reply = response.rpartition("</think>")[2].strip() if marked is None else marked
+        score = float(dataset.score_answer(reply, entries[entry]))
+        return score if partial_credit else float(score >= 1)
+
+    rows = [
+        {
+            "messages": asking(entry["question"], system),
+            "answer": None if entry["answer"] is None else str(entry["answer"]),
+            "entry": index,
+        }
+        for index, entry in enumerate(entries)
+    ]
+    return Task(rows[held_out:], rows[:held_out], correct)

@@ -1,0 +1,85 @@
+"""Use a reward function that was written for TRL."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.chat.ragged import values
+from workbench.transforms.reward import EPISODE, Reward
+
+# Columns that load_prompts renames, and where their values went.
+_RENAMED = {"solution": "answer", "target": "answer", "question": "prompt", "problem": "prompt"}
+
+
+class TRLReward(Reward):
+    """A ``Reward`` for a function with TRL's signature, ``f(prompts, completions, **columns)``.
+
+    It is called once a batch with ``prompts``, ``completions``, ``completion_ids`` and a list for
+    each column, and may be async. ``solution`` and ``target`` stand for ``answer`` where the rows
+    have no such column. ``trainer_state`` is None, and ``log_metric`` and ``log_extra`` do nothing.
+
+    Args:
+        fn: The function. It returns a list of scores, with None for "not scored".
+        weight: As for ``Reward``.
+        name: As for ``Reward``.
+        conversational: Pass prompts and completions as lists of messages, as TRL does for a chat
+            data set. Set it to False for a function that expects strings.
+
+    Example:
+        >>> env = env.append_transform(wb.TRLReward(trl.rewards.think_format_reward, weight=0.1))
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        weight: float = 1.0,
+        name: str | None = None,
+        *,
+        conversational: bool = True,
+    ) -> None:
+        super().__init__(fn, weight, name, batched=True)
+        self.conversational = conversational
+        self._trl_fn, self._wanted, self._wants_all = fn, set(self._parameters), self._takes_all
+        supplied = ("prompts", "completions", "completion_ids", *_RENAMED, *_TRAINER)
+        self._parameters = {k: v for k, v in self._parameters.items() if k not in supplied}
+        self._takes_all, self.fn = True, self._adapted
+
+    def _arguments(
+        self, step: Any, rows: list[Any], texts: list[str], ended: list[int]
+    ) -> list[dict[str, Any]]:
+        tokens, masks = values(step, ("tokens", "full")), values(step, ("masks", "full"))
+        calls = []
+        for i, given in zip(ended, super()._arguments(step, rows, texts, ended), strict=True):
+            call = {
+                alias: given.get(key) for alias, key in _RENAMED.items() if alias in self._wanted
+            }
+            call |= {k: v for k, v in given.items() if k not in EPISODE or k in self._wanted}
+            call["completion_ids"] = tokens[i][int(masks[i].int().argmax()) :].tolist()
+            call["prompts"], call["completions"] = given["prompt"], given["response"]
+            if self.conversational and rows[i].get("messages") and given["history"] is not None:
+                history = given["history"]
+                # The env may have put a system message before the row's own.
+                start = len(rows[i]["messages"]) + (
+                    history[0].role == "system" != rows[i]["messages"][0]["role"]
+                )
+                call["prompts"] = history[:start].to_messages()
+                call["completions"] = [{**m.to_dict(), "content": m.text} for m in history[start:]]
+            calls.append(call)
+        return calls
+
+    def _adapted(self, **given: Any) -> Any:
+        given |= _TRAINER
+        try:
+            return self._trl_fn(
+                **{k: v for k, v in given.items() if self._wants_all or k in self._wanted}
+            )
+        except (TypeError, AttributeError) as error:
+            if self.conversational:
+                error.add_note("If the function expects strings, pass conversational=False.")
+            raise
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+_TRAINER = {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore}
