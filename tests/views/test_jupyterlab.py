@@ -1,0 +1,199 @@
+"""Drive the views in a real JupyterLab. Set WORKBENCH_SCREENSHOTS to a folder to keep pictures."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
+
+SCRIPT = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
+CELLS = {
+    "setup": """
+import time
+from pathlib import Path
+import workbench as wb
+from tests.tasks.scripted import Scripted, play
+from tests.tiny import tiny_policy
+from tests.views.runs import with_rollouts
+""",
+    "show": f"""
+rollout = play(["From $1 to $2?"], [{SCRIPT!r}, "It costs $5 and $6."])
+wb.show(rollout[:1])
+wb.show(rollout, "log_prob")
+""",
+    "dashboard": """
+def hold(run):
+    while not Path("go").exists():
+        time.sleep(0.05)
+
+def train(seed, lr, callbacks=()):
+    variety = wb.Reward(lambda response: len(set(response)) / 8)
+    env = wb.ChatEnv(["a", "b"], 4, 2).append_transform(variety)
+    trainer = wb.GRPOTrainer(tiny_policy(), env, seed=seed, lr=lr, callbacks=callbacks)
+    return trainer.train(4, progress=False)
+
+run = train(0, 1e-3, [wb.Dashboard(), hold])
+""",
+    "compare": "wb.compare([run, train(1, 1e-3), train(0, 1e-2)])",
+    "browse": "wb.browse(with_rollouts())",
+    "playground": f"wb.playground(Scripted('old'), Scripted({SCRIPT!r}), samples=1)",
+    "long": "wb.browse(play(['Go on'], ['ten bytes ' * 1000]), 'mask')",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def url(folder):
+    cells = [nbformat.v4.new_code_cell(source.strip()) for source in CELLS.values()]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "views.ipynb")
+    for plugin, settings in {
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "apputils-extension/themes": {"adaptive-theme": True},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }.items():
+        path = folder / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
+    own = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
+    env = os.environ | dict.fromkeys([*own, "JUPYTERLAB_WORKSPACES_DIR"], str(folder / "state"))
+    env |= {
+        "JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"),
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    token = secrets.token_hex()
+    command = [
+        *(
+            sys.executable,
+            "-m",
+            "jupyterlab",
+            "--no-browser",
+            "--allow-root",
+            "--ip=127.0.0.1",
+            "--port=0",
+        ),
+        f"--IdentityProvider.token=t{token}",
+        "--expose-app-in-browser",
+        "--LabApp.news_url=",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 300
+        while "is running at" not in (text := (folder / "log").read_text()):
+            assert server.poll() is None and time.monotonic() < deadline, text
+            time.sleep(0.1)
+        port = json.loads(next((folder / "state").glob("jpserver-*.json")).read_text())["port"]
+        yield f"http://127.0.0.1:{port}/lab/tree/views.ipynb?token=t{token}"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@pytest.fixture(scope="module")
+def lab(url, folder):
+    """The notebook after Run All. Training is held at step 1 until the dashboard has shown it."""
+    expect.set_options(timeout=300_000)
+    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet)
+        page = browser.new_page(viewport={"width": 1400, "height": 1100})
+        page.set_default_timeout(300_000)
+        page.goto(url)
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        page.wait_for_function(f"{kernel}?.status == 'idle'")
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        failure = page.locator(".jp-RenderedText:has-text('Traceback')")
+        expect(
+            output(page, "dashboard").get_by_text("1 step", exact=True).or_(failure)
+        ).to_be_attached()
+        assert not failure.all_inner_texts()
+        (folder / "go").touch()
+        expect(output(page, "long").locator(".card").or_(failure)).to_be_attached()
+        assert not failure.all_inner_texts()
+        yield page
+        browser.close()
+
+
+def output(page, cell):
+    return (
+        page.locator(".jp-Notebook .jp-Cell").nth(list(CELLS).index(cell)).locator(".jp-OutputArea")
+    )
+
+
+def test_a_view_appears_once_in_mid_cell_and_at_the_end(lab):
+    expect(output(lab, "show").locator(".jp-OutputArea-child")).to_have_count(2)
+    expect(output(lab, "show").locator(".wb")).to_have_count(2)
+
+
+def test_a_reply_is_text_to_the_browser_and_to_mathjax(lab):
+    for cell in ("show", "playground"):
+        expect(output(lab, cell)).to_contain_text(SCRIPT)
+    expect(output(lab, "show")).to_contain_text("It costs $5 and $6.")
+    assert lab.locator(".wb mjx-container").count() == 0
+    assert lab.evaluate("window.hacked") is None
+
+
+def test_the_dashboard_updates_in_place_and_ends_on_the_last_step(lab):
+    expect(output(lab, "dashboard").locator(".wb b").first).to_have_text("4 steps")
+    expect(output(lab, "dashboard").locator("img")).to_have_count(1)
+
+
+def test_the_browser_answers_the_mouse_and_the_keyboard(lab):
+    browser = output(lab, "browse")
+    browser.locator("select").nth(0).select_option(index=1)
+    browser.locator("select").nth(1).select_option(index=2)
+    browser.locator(".noUi-handle").press("ArrowLeft")
+    expect(browser.locator(".text")).to_contain_text(["second", "step 1 b"])
+    expect(browser.locator(".text")).to_have_count(2)
+
+
+def test_the_playground_takes_a_typed_prompt(lab):
+    playground = output(lab, "playground")
+    playground.locator("textarea").fill("Something else")
+    playground.get_by_role("button", name="Generate").click()
+    expect(playground.locator(".wb b").first).to_have_text("Something else")
+
+
+def test_ten_thousand_tokens_are_all_there_and_can_be_recoloured(lab):
+    long = output(lab, "long")
+    start = time.perf_counter()
+    long.get_by_role("button", name="entropy").click()
+    expect(long.locator(".end")).to_contain_text("entropy (nats)")
+    long.locator(".on").last.hover()
+    print(f"Recolouring and hovering took {time.perf_counter() - start:.2f} s")
+    expect(long.locator(".on")).to_have_count(10_001)
+    assert long.bounding_box()["height"] < 1000  # It scrolls within its own box.
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_text_follows_the_theme(lab, theme):
+    lab.emulate_media(color_scheme=theme)
+    expect(lab.locator("body")).to_have_attribute(
+        "data-jp-theme-light", str(theme == "light").lower()
+    )
+    expect(lab.locator("#jupyterlab-splash")).to_have_count(0)
+    for cell in ("show", "browse"):
+        colour = output(lab, cell).locator(".on").first.evaluate("e => getComputedStyle(e).color")
+        assert ("255, 255, 255" in colour) == (theme == "dark")
+    if pictures := os.environ.get("WORKBENCH_SCREENSHOTS"):
+        for cell in list(CELLS)[1:]:
+            output(lab, cell).screenshot(path=Path(pictures) / f"{cell}-{theme}.png")

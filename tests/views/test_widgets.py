@@ -1,0 +1,69 @@
+import shutil
+
+import pytest
+from bs4 import BeautifulSoup
+
+import workbench as wb
+from tests.tasks.scripted import Scripted
+from tests.views.runs import made_up, with_rollouts
+
+
+def texts(html):
+    return [block.get_text() for block in BeautifulSoup(html, "html.parser").select(".text")]
+
+
+def test_the_browser_follows_its_controls_and_reads_a_folder(tmp_path):
+    with_rollouts(tmp_path)
+    view = wb.browse(tmp_path, display=False)
+    bar, output = view.widget.children
+    step, group, sample, color = bar.children
+    assert texts(view.html)[1:] == ["step 2 a<|im_end|>", "step 2 b<|im_end|>"]
+    assert color.options == ("mask", "log_prob", "advantage", "entropy")
+
+    group.index, sample.index, step.value, color.value = 1, 2, 1, "entropy"
+    prompt, reply = texts(output.value)
+    assert "second" in prompt and reply == "step 1 b<|im_end|>" and "entropy (nats)" in output.value
+
+
+def test_the_browser_shows_an_error_where_it_can_be_seen(tmp_path):
+    bar, output = wb.browse(with_rollouts(tmp_path), display=False).widget.children
+    shutil.rmtree(tmp_path / "rollouts")
+    bar.children[0].value = 1
+    assert "no episodes for step 1" in output.value
+
+
+def test_the_browser_refuses_what_is_not_there():
+    with pytest.raises(ValueError, match="no rollouts"):
+        wb.browse(made_up([]))
+    with pytest.raises(ValueError, match=r"step 7.*\[1, 2\]"):
+        wb.browse(with_rollouts(), step=7)
+
+
+def test_the_playground_asks_both_models_and_keeps_the_context_and_their_settings():
+    base, trained = Scripted("old"), Scripted("new")
+    row = {
+        "messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    }
+    view = wb.playground(base, trained, row, samples=2, display=False)
+    assert texts(view.html) == ["old<|im_end|>"] * 2 + ["new<|im_end|>"] * 2
+
+    box, bar, output = view.widget.children
+    button, temperature = bar.children
+    box.value, temperature.value = "<b>Why?", 0.0
+    button.click()
+    assert (
+        texts(output.value) == ["old<|im_end|>", "new<|im_end|>"] and "<b>Why" not in output.value
+    )
+    for policy in (base, trained):
+        prompt, used = policy.heard[-1]
+        assert "Be brief" in prompt and "<b>Why?" in prompt and "Hi" not in prompt
+        assert (used, policy.temperature) == (0, 1)
+
+
+def test_the_playground_survives_a_prompt_that_is_too_long():
+    policy = Scripted("a")
+    policy.context_length = 100
+    box, bar, output = wb.playground(policy, policy, display=False).widget.children
+    box.value = "x" * 200
+    bar.children[0].click()
+    assert "no room for a reply" in output.value and not bar.children[0].disabled

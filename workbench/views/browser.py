@@ -1,0 +1,105 @@
+"""Page through the rollouts that a run kept."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from workbench.chat.ragged import has
+from workbench.training.run import Run
+from workbench.views.episodes import Color, flatten, members
+from workbench.views.page import View, escape, ipywidgets, page
+from workbench.views.tokens import token_view
+
+_NEEDS = {
+    "mask": "masks",
+    "log_prob": "log_probs",
+    "advantage": "masks",
+    "entropy": "entropy",
+    "kl": "ref_log_probs",
+}
+
+
+def browse(
+    run: Run | TensorDictBase | str | os.PathLike[str],
+    color: Color = "advantage",
+    *,
+    step: int = -1,
+    display: bool = True,
+) -> View:
+    """Browse a run's rollouts: pick a step, a group, a sample and what to colour tokens by.
+
+    The static form is the first group of the step at which it opens.
+
+    Args:
+        run: A run, its folder, or a single rollout.
+        color: The colouring to start with, as in :func:`show`.
+        step: The step to open at. -1 is the last.
+        display: If False, only return the view.
+    """
+    if isinstance(run, str | os.PathLike):
+        run = Run.load(run)
+    steps = run.rollout_steps if isinstance(run, Run) else [1]
+    if not steps:
+        raise ValueError("This run has no rollouts to browse. Train it for a step or more.")
+    first = steps[step] if -len(steps) <= step < 0 else step
+    if first not in steps:
+        raise ValueError(f"There is no rollout for step {step}. Choose one of {steps}.")
+
+    @lru_cache(maxsize=4)
+    def batch_at(step: int) -> TensorDictBase:
+        return flatten(run.rollout(step) if isinstance(run, Run) else run)
+
+    def offer(control: Any, labels: list[str]) -> None:
+        """Change a menu's entries, and stay at the same place in it."""
+        place = min(control.index or 0, len(labels) - 1)
+        if list(control.options) != labels:
+            control.options = labels
+        control.index = place
+
+    def draw(color: Color) -> View:
+        batch = batch_at(steps[slider.index])
+        groups = members(batch)
+        means = {name: float(batch["reward"][rows].nanmean()) for name, rows in groups.items()}
+        offer(group, [f"{name} (mean reward {mean:.2f})" for name, mean in means.items()])
+        rows = list(groups.values())[group.index]
+        offer(
+            sample, ["all", *(f"#{row} (reward {float(batch['reward'][row]):.3g})" for row in rows)]
+        )
+        chosen = [rows[sample.index - 1]] if sample.index else rows
+        return token_view(batch, chosen, color, f"Step {steps[slider.index]}")
+
+    def redraw(change: Any) -> None:
+        if busy:  # Refilling a menu reports a change of its own.
+            return
+        busy.append(change)
+        try:
+            output.value = draw(colors.options[colors.index]).html
+        except (OSError, KeyError, ValueError) as error:  # A widget's errors reach no cell.
+            output.value = page(f'<div class="fault">{escape(error)}</div>')
+        finally:
+            busy.clear()
+
+    widgets = ipywidgets()
+    busy: list[Any] = []
+    snug = {
+        "style": {"description_width": "initial"},
+        "layout": {"width": "auto", "margin": "2px 16px 2px 0"},
+    }
+    slider = widgets.SelectionSlider(
+        options=steps, value=first, description="Step", continuous_update=False, style=snug["style"]
+    )
+    group, sample = (widgets.Dropdown(description=name, **snug) for name in ("Group", "Sample"))
+    opening = draw(color)
+    offered = [name for name, key in _NEEDS.items() if has(batch_at(first), (key, "full"))]
+    colors = widgets.ToggleButtons(options=offered, value=color, style={"button_width": "90px"})
+    output = widgets.HTML(opening.html)
+    controls = [slider, group, sample, colors]
+    for control in controls:
+        control.observe(redraw, "index")
+    bar = widgets.HBox(controls, layout={"flex_flow": "row wrap"})
+    opening.widget = widgets.VBox([bar, output])
+    if display:
+        opening.display()
+    return opening

@@ -1,0 +1,61 @@
+"""Plots that update while a cell trains."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from workbench.views.page import in_notebook, page, shell
+from workbench.views.run import headline, overview
+
+if TYPE_CHECKING:
+    from workbench.training.run import Run
+
+# After a redraw, this many times its cost must pass before the next.
+_PATIENCE = 20
+
+
+class Dashboard:
+    """A trainer callback that plots the run in the notebook as it goes.
+
+    It shows reward and its terms, held-out accuracy, KL, entropy, reply length, the shares cut off,
+    clipped and with no spread, where the time goes, and what ``run.diagnose()`` finds. Steps are
+    skipped so that drawing takes about a twentieth of the time. The last one is always drawn when
+    the cell ends, and is saved with the notebook. Outside a notebook it draws nothing.
+
+    Example:
+        >>> run = wb.GRPOTrainer(policy, env, callbacks=[wb.Dashboard()]).train(steps=40)
+    """
+
+    def __init__(self) -> None:
+        self._run: Run | None = None
+        self._output: Any = None
+        self._due = 0.0
+
+    def __call__(self, run: "Run") -> None:
+        if self._output is not None and run is not self._run:
+            self._finish()  # Each run keeps a picture of its own.
+        self._run = run
+        if in_notebook() and (self._output is None or time.monotonic() >= self._due):
+            self._draw()
+
+    def _draw(self) -> None:
+        from IPython.display import display
+
+        assert self._run is not None
+        start = time.monotonic()
+        bundle = {"text/html": self._repr_html_(), "text/plain": ", ".join(headline(self._run))}
+        if self._output is None:
+            self._output = display(bundle, raw=True, display_id=True)
+            shell().events.register("post_run_cell", self._finish)
+        else:
+            self._output.update(bundle, raw=True)
+        self._due = start + _PATIENCE * (time.monotonic() - start)
+
+    def _finish(self, result: Any = None) -> None:
+        shell().events.unregister("post_run_cell", self._finish)
+        try:
+            self._draw()
+        finally:
+            self._output = None
+
+    def _repr_html_(self) -> str:
+        return page(overview(self._run) if self._run else "Pass this in a trainer's callbacks.")

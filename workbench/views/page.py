@@ -1,0 +1,133 @@
+"""What all views share: escaping, the style sheet, and displaying in a notebook or a terminal."""
+
+import html
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+# Control characters, those that reorder text, and lone surrogates, which no encoding can hold.
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# Text takes the page's colour and every fill is translucent, so any theme works.
+_STYLE = """
+.wb{font:13px/1.5 var(--jp-ui-font-family,system-ui,sans-serif);max-width:1000px;color:inherit}
+.wb .dim{opacity:.68}
+.wb .bar{display:flex;flex-wrap:wrap;gap:2px 16px;align-items:center;margin:4px 0}
+.wb .bar>.end{margin-left:auto}
+.wb .ramp{display:inline-block;width:110px;height:10px;margin:0 6px;border-radius:5px;
+ box-shadow:inset 0 0 0 1px #8884}
+.wb .card{border:1px solid #8884;border-radius:8px;margin:8px 0;overflow:hidden}
+.wb .card>.bar{margin:0;padding:5px 12px;background:#8881}
+.wb .line{display:flex;gap:12px;align-items:baseline;padding:4px 12px;border-top:1px solid #8883}
+.wb .side{flex:0 0 96px;font-size:12px;font-variant-numeric:tabular-nums;white-space:nowrap}
+.wb .facts{flex:0 1 auto;max-width:30%;font-size:12px;text-align:right}
+.wb .text{flex:1;min-width:0;max-height:32em;overflow-y:auto;white-space:pre-wrap;
+ overflow-wrap:anywhere;font:13px/1.75 var(--jp-code-font-family,ui-monospace,monospace)}
+.wb .text span{padding:2px 0;border-radius:3px;color:color-mix(in srgb,currentColor 62%,#0000)}
+.wb .text span.on{color:inherit;box-shadow:inset -1px 0 #8886,inset 0 -1px #8884}
+.wb .text span:empty{padding:2px 3px}
+.wb .text span:hover{outline:1px solid;outline-offset:-1px}
+.wb .text i::before{content:"↵";font-style:normal;opacity:.5}
+.wb summary{cursor:pointer;font:12px/1.75 var(--jp-ui-font-family,system-ui,sans-serif);opacity:.68}
+.wb .chip{padding:1px 6px;border-radius:4px}
+.wb .fault{margin:6px 0;padding:5px 12px;border-left:3px solid #f58220;background:#f582201c}
+.wb .pair{display:grid;grid-template-columns:1fr 1fr;gap:12px}
+.wb .pair>*{min-width:0}
+.wb img{display:block;max-width:100%;height:auto;margin:4px 0}
+.wb table{border-collapse:collapse;margin:8px 0!important;font-size:13px!important;
+ table-layout:auto!important}
+.wb tr{background:none!important}
+.wb th,.wb td{padding:3px 20px 3px 0!important;text-align:left!important;
+ border-bottom:1px solid #8883;overflow-wrap:anywhere}
+"""
+
+
+def visible(value: object) -> str:
+    """Text with its control characters written out, so that it cannot drive a terminal."""
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def escape(value: object) -> str:
+    """Text that stays text in HTML."""
+    return html.escape(visible(value))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def page(body: str) -> str:
+    """Wrap a view's HTML. The other classes keep MathJax away from a reply's dollar signs."""
+    return f'<div class="wb mathjax_ignore tex2jax_ignore"><style>{_STYLE}</style>{body}</div>'
+
+
+def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    """A table whose cells are text."""
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
+    body = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows)
+    return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in body)}</table>"
+
+
+def shell() -> Any:
+    """The running IPython shell, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def in_notebook() -> bool:
+    return hasattr(shell(), "kernel")
+
+
+def ipywidgets() -> Any:
+    try:
+        import ipywidgets
+    except ImportError:
+        raise ImportError("This view needs ipywidgets: pip install 'workbench[lab]'.") from None
+    return ipywidgets
+
+
+class View:
+    """Something to look at, in the forms that a notebook, a web page and a terminal need.
+
+    Attributes:
+        html: The static form: a fragment with no scripts, that needs no kernel.
+        text: The form for a log.
+        widget: The interactive form, if there is one.
+    """
+
+    def __init__(
+        self, body: str, text: str, *, ansi: str | None = None, widget: Any = None
+    ) -> None:
+        self.html, self.text, self.widget = page(body), text, widget
+        self._ansi = ansi or text
+        self._shown_in: int | None = None
+
+    def display(self) -> None:
+        """Show the view in the notebook's current cell, or else print it."""
+        if in_notebook():
+            from IPython.display import display
+
+            live = self.widget._repr_mimebundle_() if self.widget is not None else {}
+            display(live | {"text/html": self.html, "text/plain": self.text}, raw=True)
+        else:
+            coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            text = self._ansi if coloured else self.text
+            print(text.encode(encoding, "backslashreplace").decode(encoding))
+        self._shown_in = getattr(shell(), "execution_count", None)
+
+    def _ipython_display_(self) -> None:
+        # A view that has shown itself is often its cell's value too.
+        if self._shown_in != shell().execution_count:
+            self.display()
+        self._shown_in = None
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"<View: {self.text.partition(chr(10))[0]}>"

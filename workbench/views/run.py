@@ -1,0 +1,152 @@
+"""A run at a glance: its metrics as plots, what is wrong with it, and its settings."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from workbench.views.curves import INK, PALETTE, Metrics, Plot, curve, image, literal, panel, series
+from workbench.views.page import count, escape, page, table
+
+if TYPE_CHECKING:
+    from workbench.training.run import Run
+
+TITLES = {
+    "reward": "Reward",
+    "accuracy": "Held-out accuracy",
+    "kl": "KL to the reference",
+    "entropy": "Entropy (nats)",
+    "response_tokens": "Reply length (tokens)",
+    "truncated": "Replies cut off",
+    "clipped": "Tokens clipped",
+    "no_spread": "Groups with no spread",
+    "seconds": "Seconds a step",
+}
+SHARES = ("accuracy", "truncated", "clipped", "no_spread")
+
+
+def run_html(run: "Run") -> str:
+    """The run as a notebook shows it."""
+    settings = table(("setting", "value"), flat(run.config).items())
+    return page(f"{overview(run)}<details><summary>Settings</summary>{settings}</details>")
+
+
+def overview(run: "Run") -> str:
+    """The headline, the plots and the diagnosis."""
+    first, *rest = headline(run)
+    facts = "".join(f"<span>{escape(fact)}</span>" for fact in rest)
+    plots = image(metrics_figure(run), "The run's metrics by step") if run.metrics else ""
+    faults = "".join(
+        f'<div class="fault"><b>{escape(fault.name)}</b>&ensp;{escape(fault)}</div>'
+        for fault in run.diagnose()
+    )
+    return f'<div class="bar"><b>{first}</b>{facts}</div>{plots}{faults}'
+
+
+def headline(run: "Run") -> list[str]:
+    facts = [count(len(run.metrics), "step")]
+    if rewards := series(run.metrics, "reward")[1]:
+        facts.append(f"last reward {rewards[-1]:.3g}")
+    for when in ("before", "after"):
+        if score := run.summary.get(when):
+            interval = f"{score['low']:.1%} to {score['high']:.1%}"
+            facts.append(f"accuracy {when} {score['accuracy']:.1%} ({interval})")
+    return facts
+
+
+def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names."""
+    settings = {}
+    for key, value in config.items():
+        nested = isinstance(value, Mapping)
+        settings |= flat(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return settings
+
+
+def values_of(run: "Run", key: str) -> dict[int, float]:
+    """A metric by step. Accuracy includes the evaluations before and after training."""
+    found = dict(zip(*series(run.metrics, key), strict=True))
+    if key == "accuracy" and run.metrics:
+        for when, step in (("before", 0), ("after", run.metrics[-1]["step"])):
+            if score := run.summary.get(when):
+                found[step] = score["accuracy"]
+    return dict(sorted(found.items()))
+
+
+def metrics_figure(run: "Run") -> Figure:
+    # Fixed margins: a layout engine would double the time that a live redraw takes.
+    figure = Plot(figsize=(10, 5.8))
+    margins = {
+        "left": 0.05,
+        "right": 0.99,
+        "top": 0.95,
+        "bottom": 0.075,
+        "hspace": 0.5,
+        "wspace": 0.22,
+    }
+    grid = figure.subplots(3, 3, gridspec_kw=margins)
+    last = run.metrics[-1]["step"]
+    for index, (axes, (key, title)) in enumerate(zip(grid.flat, TITLES.items(), strict=True)):
+        panel(axes, title, "step" if index >= 6 else "").set_xlim(-0.02 * last, 1.02 * last)
+        points = values_of(run, key)
+        if not points:
+            axes.text(0.5, 0.5, "not measured", color=INK, ha="center", transform=axes.transAxes)
+            axes.set_yticks([])
+        elif key == "seconds":
+            _time(axes, run.metrics)
+        else:
+            terms = _parts(run.metrics, "rewards/") if key == "reward" else []
+            curve(axes, list(points), list(points.values()), label="total")
+            for i, name in enumerate(terms if len(terms) > 1 else []):
+                curve(axes, *series(run.metrics, f"rewards/{name}"), PALETTE[1 + i % 7], name)
+            if len(terms) > 1:
+                _key(axes, len(terms) + 1)
+            elif key in SHARES:
+                top = max(0.05, 1.05 * max(points.values())) if key == "clipped" else 1.04
+                axes.set_ylim(-0.03 * top, top)
+                axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            elif not any(points.values()):
+                axes.set_ylim(-0.03, 1.04)
+    return figure
+
+
+def _parts(metrics: Metrics, prefix: str) -> list[str]:
+    keys = dict.fromkeys(key for row in metrics for key in row if key.startswith(prefix))
+    return [key.removeprefix(prefix) for key in keys]
+
+
+def _time(axes: Axes, metrics: Metrics) -> None:
+    """Each step's seconds, stacked by phase."""
+    layers = {
+        name: [row.get(f"seconds/{name}") or 0.0 for row in metrics]
+        for name in _parts(metrics, "seconds/")
+    }
+    layers["other"] = [
+        max((row.get("seconds") or 0.0) - sum(parts), 0.0)
+        for row, *parts in zip(metrics, *layers.values(), strict=True)
+    ]
+    edges = [metrics[0]["step"] - 1, *(row["step"] for row in metrics)]
+    heights = [[layer[0], *layer] for layer in layers.values()]
+    colors = [*(PALETTE * len(layers))[: len(layers) - 1], INK]
+    axes.stackplot(
+        edges,
+        *heights,
+        labels=map(literal, layers),
+        colors=colors,
+        step="pre",
+        alpha=0.8,
+        linewidth=0,
+    )
+    _key(axes, len(layers))
+
+
+def _key(axes: Axes, entries: int) -> None:
+    """A legend, in room that is made for it above the lines."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(low, high + (high - low) * 0.24 * -(-entries // 3))
+    axes.legend(
+        loc="upper left", ncols=3, frameon=False, fontsize=7.5, labelcolor=INK,
+        handlelength=0.9, handletextpad=0.4, columnspacing=0.9, borderaxespad=0, labelspacing=0.2,
+    )  # fmt: skip
