@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+import torch
 from tensordict import TensorDictBase
 
 from workbench.chat.ragged import has, values
