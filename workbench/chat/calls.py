@@ -140,8 +140,8 @@ def unreadable(why: str) -> ToolCall:
 
 def checked(name: Any, arguments: Any, tools: Iterable[Mapping[str, Any]]) -> ToolCall:
     """A call from parsed parts, with bare values typed by the tool's schema."""
-    if not isinstance(name, str) or not name:
-        raise ValueError("it has no name")
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError("it has no name that a tool could have")
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
@@ -167,7 +167,12 @@ def _typed(value: Any, schema: Mapping[str, Any]) -> Any:
 TAGGED = Syntax("<tool_call> tags", "<tool_call>", "</tool_call>", _tagged)
 SYNTAXES = (
     TAGGED,
-    Syntax("invoke tags", r"( to=[\w.-]+<\|message\|>)?<[^<>/]*calls>", "</[^<>]*calls>", _invoke),
+    Syntax(
+        "invoke tags",
+        r"((<\|eom\|><\|start\|>assistant)? to=[\w.-]+<\|message\|>)?<[^<>/]*calls>",
+        "</[^<>]*calls>",
+        _invoke,
+    ),
     Syntax("Python calls", "<function_calls>", "</function_calls>", _python),
     Syntax("Python calls", r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", _python),
     Syntax("[TOOL_CALLS]", r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])|\Z", _listed_or_named),

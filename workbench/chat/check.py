@@ -48,7 +48,7 @@ def check_format(format: ChatFormat) -> list[Finding]:
 def _template(format: ChatFormat) -> _Result:
     format.prompt(_QUESTION)
     detail = f"A prompt ends with {format.layout.header!r}."
-    if "strftime_now" in format.template.source:
+    if format.template.reads_clock:
         detail += f" The template's clock is held at {format.template.now:%Y-%m-%d}."
     return "ok", detail
 
@@ -112,7 +112,10 @@ def _tools(format: ChatFormat) -> _Result:
     asked = History(_QUESTION, [probe_tool("probe")]) + call
     format.follow(asked, History(Message("tool", "4")), None)
     how = f"as {format.syntax.name}" if format.syntax else "by the tokenizer's response template"
-    return "ok", f"Calls are read {how}, and results reach the model."
+    detail = f"Calls are read {how}, and results reach the model."
+    if not (format.inline_tools or format.template.lists_tools):
+        detail += " The template does not list the tools, so the first message does."
+    return "ok", detail
 
 
 def _control_text(format: ChatFormat) -> _Result:

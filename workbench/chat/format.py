@@ -124,7 +124,7 @@ class ChatFormat:
         with suppress(TemplateError):
             if (trailer := self.ending().before).strip():
                 text = text.removesuffix(trailer)
-        reasoning, content, written = self.layout.split(text, self.layout.opens_thought(prompt))
+        reasoning, content, written = self.layout.split(text, prompt)
         found: list[ToolCall] = []
         if history.tools:
             prose, found = self._calls(content, reply.text, prompt, history, self.syntax)

@@ -54,8 +54,11 @@ class Layout:
         opener = self.think[0].strip()
         return bool(opener) and prompt.rstrip().endswith(opener)
 
-    def split(self, reply: str, opened: bool) -> tuple[str | None, str, str]:
+    def split(self, reply: str, prompt: str) -> tuple[str | None, str, str]:
         """A reply's reasoning, the rest of it, and the whole with ``<think>`` tags for markup."""
+        opened = self.opens_thought(prompt)
+        if not prompt.endswith(self.header):  # After a tool's result, the model may write it.
+            reply = reply.removeprefix(self.header[len(shared_start(self.header, self.last)) :])
         for opener, closer in dict.fromkeys(
             [THINK if THINK[1] in self.think[1] else self.think, THINK]
         ):

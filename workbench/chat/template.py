@@ -1,6 +1,7 @@
 """Rendering a history with a stock chat template, and refusing what the template would lose."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,6 +18,14 @@ INLINE_FIX = (
     "Load the policy with inline_tools=True (or set policy.format.inline_tools = True) to write "
     "tools, calls and results as ordinary message text, or use a model made for tools."
 )
+# Takes the place of the function that templates read the clock with. Only plain data can be passed
+# to a template, so it has to be a macro.
+_HELD_CLOCK = (
+    "{% macro strftime_now(format) %}{% set s = namespace(text=format) %}"
+    "{% for code, value in held_clock %}{% set s.text = s.text.replace(code, value) %}{% endfor %}"
+    "{{ s.text }}{% endmacro %}\n"
+)
+_HOW_TO_CALL = 'To use one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 
 class TemplateError(ValueError):
@@ -51,6 +60,7 @@ class Template:
         self.inline_tools = False
         source = self.arguments.get("chat_template") or tokenizer.chat_template or ""
         self.source: str = "".join(source.values()) if isinstance(source, dict) else source
+        self.reads_clock = "strftime_now" in self.source
         added = tokenizer.added_tokens_decoder.values()
         special = {t.content for t in added if t.special} | {*tokenizer.all_special_tokens, *stops}
         # Tags such as <tool_response> are often tokens of their own without being "special".
@@ -65,6 +75,8 @@ class Template:
         Control tokens inside messages come out defused, so that ``Codec.encode`` keeps them text.
         """
         content_lists = self._content_lists
+        if history.tools and not self.inline_tools and not self.lists_tools:
+            history = _with_offer(history)
         calls = not self.inline_tools and any(message.tool_calls for message in history)
         return self._render(history, reply, content_lists, calls and self._json_arguments)
 
@@ -99,6 +111,12 @@ class Template:
                 f"The chat template drops {' and '.join(lost)}. {self._fix(history)}"
             )
         self._verified.add(shape)
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        """Whether the template shows the tools on offer. If not, the first message has to."""
+        history = History("a", [probe_tool(word := sentinel(""))])
+        return word in self._render(history, True, self._content_lists, False)
 
     @cached_property
     def _content_lists(self) -> bool:
@@ -138,13 +156,15 @@ class Template:
             if lists:
                 fields["content"] = [{"type": "text", "text": fields["content"]}]
             messages.append(fields)
+        tools, arguments = defuse(plain.tools, self.control) or None, self.arguments
         try:
+            if self.reads_clock:
+                source = self.tokenizer.get_chat_template(arguments.get("chat_template"), tools)
+                codes = set(re.findall("(?<!{)%-?[aAbBdeFHIjmMpSTyYzZ]", source))
+                clock = [(code, self.now.strftime(code)) for code in codes]
+                arguments = arguments | {"chat_template": _HELD_CLOCK + source, "held_clock": clock}
             return self.tokenizer.apply_chat_template(
-                messages,
-                tools=defuse(plain.tools, self.control) or None,
-                add_generation_prompt=reply,
-                tokenize=False,
-                **{"strftime_now": self.now.strftime, **self.arguments},
+                messages, tools=tools, add_generation_prompt=reply, tokenize=False, **arguments
             )
         except Exception as error:  # A template is a program, and can raise anything.
             roles = ", ".join(message.role for message in history)
@@ -195,13 +215,13 @@ def _inlined(history: History) -> History:
         for message in run:
             content = replace(message, reasoning=None, written=None).text
             messages.append(Message(role, content, message.reasoning))
-    if history.tools:
-        schemas = (json.dumps(t.get("function", t), ensure_ascii=False) for t in history.tools)
-        offer = "\n".join(["Tools:", *schemas, _HOW_TO_CALL])
-        first = messages[0]
-        parts = (first.content, offer) if first.role == "system" else (offer, first.content)
-        messages[0] = replace(first, content="\n\n".join(parts))
-    return History(messages)
+    inlined = History(messages, history.tools)
+    return History(_with_offer(inlined, _HOW_TO_CALL).messages) if history.tools else inlined
 
 
-_HOW_TO_CALL = 'To use one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+def _with_offer(history: History, *advice: str) -> History:
+    """The history with its tools' schemas written into its first message."""
+    schemas = (json.dumps(t.get("function", t), ensure_ascii=False) for t in history.tools)
+    offer, first = "\n".join(["Tools:", *schemas, *advice]), history[0]
+    parts = (first.content, offer) if first.role == "system" else (offer, first.content)
+    return History(replace(first, content="\n\n".join(parts))) + history[1:]

@@ -132,7 +132,7 @@ class ChatEnv(EnvBase):
     def state_dict(self) -> dict[str, Any]:
         """The position in the data and the count of groups, as JSON values."""
         template = self._opener.format.template if self._opener else None
-        dated = template is not None and "strftime_now" in template.source
+        dated = template is not None and template.reads_clock
         return {
             "version": STATE_VERSION,
             "rows": len(self.prompts),

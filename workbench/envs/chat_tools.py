@@ -138,15 +138,21 @@ class Toolbox:
         try:
             async with turn, asyncio.timeout(self.timeout) as clock:
                 arguments = json.loads(json.dumps(call.arguments))  # The history keeps its own.
-                result = await _in_thread(self._functions[call.name], arguments)
+                result, raised = await _in_thread(self._functions[call.name], arguments)
+                if raised is not None:
+                    return _describe(raised)
                 result = await result if inspect.isawaitable(result) else result
                 if isinstance(result, dict | list):
                     return json.dumps(result, ensure_ascii=False, default=str)
                 return str(result)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise  # The rollout was interrupted.
+            return _describe(error)
         except (Exception, SystemExit) as error:
             if clock.expired():
                 return f"Error: {call.name} took longer than {self.timeout:g} seconds"
-            return f"Error: {type(error).__name__}: {error}"
+            return _describe(error)
 
     def _fault(self, call: ToolCall) -> str | None:
         if call.name not in self._functions:
@@ -169,19 +175,23 @@ class Toolbox:
         return text if extra <= 0 else f"{text[: self.max_output]}\n[{extra} more characters cut]"
 
 
-async def _in_thread(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """Call in a daemon thread. One that never returns holds up no later call, nor Python's exit."""
+def _describe(error: BaseException) -> str:
+    return f"Error: {type(error).__name__}: {error}"
+
+
+async def _in_thread(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, Any]:
+    """What a call returned and what it raised.
+
+    The thread is a daemon, so a call that never returns holds up no other, nor Python's exit.
+    """
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
             future.set_result((function(**arguments), None))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             future.set_result((None, error))
 
     threading.Thread(target=work, name="workbench-tool", daemon=True).start()
-    result, error = await asyncio.wrap_future(future)
-    if error is not None:
-        raise error
-    return result
+    return await asyncio.wrap_future(future)
