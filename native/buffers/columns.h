@@ -7,6 +7,8 @@
 
 namespace workbench {
 
+constexpr std::size_t kLine = 64, kPage = 4096;
+
 inline std::size_t row_size(Bytes column, std::size_t capacity) {
   require(capacity > 0 && column.size % capacity == 0, "A column must hold `capacity` equal rows.");
   return column.size / capacity;
@@ -22,6 +24,23 @@ void gather_rows(const char* from, char* to, const Indices& index, std::size_t s
   }
 }
 
+// Rows lie far apart, so the processor cannot guess the next. Each cache line that is copied asks
+// for the same line of the next row.
+inline void gather_long_rows(const char* from, char* to, const Indices& index, std::size_t size) {
+  for (std::size_t k = 0; k < index.size(); ++k, to += size) {
+    const char* row = from + index[k] * size;
+    [[maybe_unused]] const char* next = from + index[std::min(k + 1, index.size() - 1)] * size;
+    std::size_t at = 0;
+    for (; at + kLine <= size; at += kLine) {
+#if defined(__GNUC__)
+      __builtin_prefetch(next + at);
+#endif
+      std::memcpy(to + at, row + at, kLine);
+    }
+    copy(to + at, row + at, size - at);
+  }
+}
+
 // outs[c][k] = columns[c][index[k]]
 inline void gather(const std::vector<Bytes>& columns, std::size_t capacity, const Indices& index,
                    const std::vector<Bytes>& outs) {
@@ -31,12 +50,13 @@ inline void gather(const std::vector<Bytes>& columns, std::size_t capacity, cons
     const std::size_t size = row_size(columns[c], capacity);
     require(index.empty() || row_size(outs[c], index.size()) == size,
             "An output must hold one row for each index.");
-    switch (size) {
-      case 1: gather_rows<1>(columns[c].data, outs[c].data, index); break;
-      case 4: gather_rows<4>(columns[c].data, outs[c].data, index); break;
-      case 8: gather_rows<8>(columns[c].data, outs[c].data, index); break;
-      default: gather_rows<0>(columns[c].data, outs[c].data, index, size);
-    }
+    const char* from = columns[c].data;
+    char* to = outs[c].data;
+    if (size == 1) gather_rows<1>(from, to, index);
+    else if (size == 4) gather_rows<4>(from, to, index);
+    else if (size == 8) gather_rows<8>(from, to, index);
+    else if (size >= 4 * kLine && size <= kPage) gather_long_rows(from, to, index, size);
+    else gather_rows<0>(from, to, index, size);
   }
 }
 

@@ -111,11 +111,12 @@ PYBIND11_MODULE(buffers, m) {
                tree.search(std::move(values), out);
              });
            })
-      .def("update", [](SumTree& tree, const Index& index, const Array<double>& priority) {
+      .def("update", [](SumTree& tree, const Index& index, const Array<double>& priority,
+                        std::size_t filled, double eps, double alpha) {
         auto indices = copy_of(index);
-        const auto priorities = copy_of(priority);
+        auto priorities = copy_of(priority);
         Unlocked unlocked;
-        tree.update(std::move(indices), priorities);
+        return tree.update(std::move(indices), std::move(priorities), filled, eps, alpha);
       });
 
   py::class_<Arena>(m, "Arena")

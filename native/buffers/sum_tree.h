@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <mutex>
 #include <sstream>
@@ -43,12 +44,22 @@ class SumTree {
     for (auto i : index) *out++ = sums_[0][i];
   }
 
-  // Sets all of the priorities or none. The last of a repeated index wins.
-  void update(Indices index, const std::vector<double>& priority) {
+  // Sets leaves to (priority + eps)^alpha: all of them or none. The last of a repeated index wins,
+  // and each must be below `filled`. Returns the largest priority.
+  double update(Indices index, std::vector<double> priority, std::size_t filled, double eps,
+                double alpha) {
     require(index.size() == priority.size(), "Give one priority for each index.");
-    check_range(index, capacity_);
+    check_range(index, std::min(filled, capacity_));
     const double limit = std::numeric_limits<double>::max() / 2 / capacity_;  // a finite total
-    for (double p : priority) check_value("A priority", p, limit);
+    double largest = 0;
+    for (std::size_t k = 0; k < index.size(); ++k) {
+      const double given = priority[k];
+      priority[k] = alpha == 1 ? given + eps : std::pow(given + eps, alpha);
+      if (!(given >= 0 && given < kInfinity && priority[k] >= 0 && priority[k] <= limit))
+        refuse("A priority must be finite, at least 0 and small enough to sum, but the one for ",
+               "index ", index[k], " is ", given, ". Pass absolute errors, and check for NaN.");
+      largest = std::max(largest, given);
+    }
 
     std::lock_guard<std::mutex> lock(mutex_);
     for (std::size_t k = 0; k < index.size(); ++k) sums_[0][index[k]] = priority[k];
@@ -57,6 +68,7 @@ class SumTree {
       index.erase(std::unique(index.begin(), index.end()), index.end());
       for (auto i : index) recompute(level, i);
     }
+    return largest;
   }
 
   // For each mass, the first leaf at which the running sum passes it. The total itself gives the
@@ -65,7 +77,8 @@ class SumTree {
     std::lock_guard<std::mutex> lock(mutex_);
     const double total = sums_.back()[0];
     require(total > 0, "Every priority in the tree is 0. Call update() before search().");
-    for (double m : mass) check_value("A mass", m, total);
+    for (double m : mass)
+      if (!(m >= 0 && m <= total)) refuse("A mass must be from 0 to ", total, ", not ", m, ".");
     std::fill_n(out, mass.size(), 0);
     // The whole batch goes down a level at a time, so that its cache misses overlap.
     for (std::size_t level = sums_.size() - 1; level-- > 0;)
@@ -77,11 +90,11 @@ class SumTree {
   static constexpr int kFan = 8;
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-  static void check_value(const char* what, double value, double limit) {
-    if (value >= 0 && value <= limit) return;
+  template <class... Parts>
+  [[noreturn]] static void refuse(Parts... parts) {
     std::ostringstream message;
     message.precision(17);
-    message << what << " must be a finite number from 0 to " << limit << ", not " << value << ".";
+    (message << ... << parts);
     throw std::invalid_argument(message.str());
   }
 

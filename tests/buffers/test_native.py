@@ -12,7 +12,7 @@ def index(*values):
     return np.array(values, np.int64)
 
 
-@pytest.mark.parametrize("width", [0, 1, 3, 4, 8, 100])
+@pytest.mark.parametrize("width", [0, 1, 3, 4, 8, 100, 256, 1001, 5000])
 def test_write_wraps_and_gather_equals_indexing(width):
     rng = np.random.default_rng(0)
     column, new = rng.integers(256, size=(2, 5, width), dtype=np.uint8)
@@ -96,7 +96,9 @@ def test_the_tree_refuses():
         with pytest.raises(ValueError):
             native.SumTree(capacity)
     with pytest.raises(ValueError):
-        native.SumTree(3).update(index(0, 1), np.ones(1))
+        native.SumTree(3).update(index(0, 1), np.ones(1), 3, 0.0, 1.0)
+    with pytest.raises(IndexError):
+        native.SumTree(3).update(index(3), np.ones(1), 99, 0.0, 1.0)
 
 
 @pytest.mark.parametrize("wrong", range(6))

@@ -4,12 +4,11 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 
 def as_count(value: Any, what: str, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
+    if not isinstance(value, (int, Integral)) or isinstance(value, bool):
         raise TypeError(f"{what} must be an int, not {value!r}.")
     if int(value) < least:
         raise ValueError(f"{what} must be at least {least}, not {value}.")
@@ -25,12 +24,12 @@ def as_index(index: Any) -> np.ndarray:
 
 def as_floats(values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
-        return values.cpu().to(torch.float64).numpy(force=True)
+        return values.cpu().double().numpy(force=True)
     return np.asarray(values, dtype=np.float64)
 
 
 def check_range(index: np.ndarray, size: int) -> None:
-    wrong = index[(index < 0) | (index >= size)]
+    wrong = index[index.view(np.uint64) >= size]  # as unsigned, a negative index is huge
     if wrong.size:
         raise IndexError(
             f"Index {wrong[0]} is out of range: the buffer holds {size} items, numbered from 0."

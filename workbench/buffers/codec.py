@@ -1,5 +1,6 @@
 """Python values as JSON beside raw bytes. Reading runs no code from the file."""
 
+import dataclasses
 import datetime
 import decimal
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.buffers.rows import Pieces, as_array
+from workbench.chat.history import History, Message
 
 # Values that data files give, which their own text restores.
 _AS_TEXT: dict[str, tuple[type, Any]] = {
@@ -25,7 +27,8 @@ def encode(value: Any, raw: bytearray) -> Any:
     """``value`` as JSON data, in which each object is ``{kind: content}``. Appends to ``raw``."""
     if isinstance(value, Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
-        return {"tensor": [dtype, list(value.shape), *_append(as_array(value).tobytes(), raw)]}
+        data = as_array(value).ravel().view(np.uint8).data
+        return {"tensor": [dtype, list(value.shape), *_append(data, raw)]}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUSmM":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: [value.dtype.str, list(value.shape), *_append(value.tobytes(), raw)]}
@@ -33,8 +36,9 @@ def encode(value: Any, raw: bytearray) -> Any:
         return value
     if isinstance(value, bytes):
         return {"bytes": _append(value, raw)}
-    if (history := _history()) and isinstance(value, history):
-        return {"history": encode(value.to_messages(), raw)}
+    if isinstance(value, History):
+        written = [message.written for message in value]
+        return {"history": encode([value.to_messages(), list(value.tools), written], raw)}
     if isinstance(value, Mapping):
         return {"dict": [[encode(k, raw), encode(v, raw)] for k, v in value.items()]}
     for kind, container in _SEQUENCES.items():
@@ -67,7 +71,9 @@ def decode(data: Any, raw: bytes) -> Any:
     if kind == "bytes":
         return raw[content[0] : content[1]]
     if kind == "history":
-        return _history().from_messages(decode(content, raw))
+        messages, tools, written = decode(content, raw)
+        pairs = zip(map(Message.from_dict, messages), written, strict=True)
+        return History([dataclasses.replace(m, written=text) for m, text in pairs], tools)
     if kind == "dict":
         return dict(decode(content, raw))
     if kind in _SEQUENCES:
@@ -75,14 +81,6 @@ def decode(data: Any, raw: bytes) -> Any:
     return _AS_TEXT[kind][1](content)
 
 
-def _append(data: bytes, raw: bytearray) -> list[int]:
+def _append(data: bytes | memoryview, raw: bytearray) -> list[int]:
     raw += data
     return [len(raw) - len(data), len(raw)]
-
-
-def _history() -> Any:
-    try:
-        from workbench.chat.history import History
-    except ImportError:
-        return None
-    return History

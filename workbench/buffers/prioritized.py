@@ -73,8 +73,8 @@ class PrioritizedSampler(Sampler):
         slots = np.arange(max(written, end - self.capacity), end, dtype=np.int64) % self.capacity
 
         def commit() -> None:
-            self._set(slots, np.full(len(slots), self._largest or 1.0))
             self._filled = min(end, self.capacity)
+            self._set(slots, np.full(len(slots), self._largest or 1.0))
 
         return commit
 
@@ -86,9 +86,9 @@ class PrioritizedSampler(Sampler):
 
     def weights(self, index: np.ndarray) -> np.ndarray:
         """The importance weights of slots that were just drawn."""
-        if self._tree.total == 0:
+        if (smallest := self._tree.smallest) == math.inf:
             return np.ones(len(index), np.float32)
-        return ((self._tree.smallest / self._tree.get(index)) ** self._beta).astype(np.float32)
+        return ((smallest / self._tree.get(index)) ** self._beta).astype(np.float32)
 
     def priorities(self) -> np.ndarray:
         """The priority of each filled slot, as it was given."""
@@ -96,17 +96,7 @@ class PrioritizedSampler(Sampler):
 
     def update(self, index: np.ndarray, priority: np.ndarray) -> None:
         """Sets the priorities of filled slots: all of them or, if one is bad, none."""
-        if not index.size:
-            return
-        largest = float(priority.max())
-        if not (priority.min() >= 0 and largest < math.inf):
-            at = np.flatnonzero(~((priority >= 0) & (priority < math.inf)))[0]
-            raise ValueError(
-                f"A priority must be finite and at least 0, but the one for index {index[at]} is "
-                f"{priority[at]}. Pass the absolute error, and check the loss for NaN."
-            )
-        self._set(index, priority)
-        self._largest = max(self._largest, largest)
+        self._largest = max(self._largest, self._set(index, priority))
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"priorities": self.priorities()}
@@ -115,9 +105,10 @@ class PrioritizedSampler(Sampler):
         super().restore(state)
         self._set(np.arange(self._filled, dtype=np.int64), state["priorities"])
 
-    def _set(self, index: np.ndarray, priority: np.ndarray) -> None:
-        self._tree.update(index, (priority + self._eps) ** self._alpha)
+    def _set(self, index: np.ndarray, priority: np.ndarray) -> float:
+        largest = self._tree.update(index, priority, self._filled, self._eps, self._alpha)
         self._priorities[index] = priority
+        return largest
 
 
 def _setting(what: str, value: float) -> float:

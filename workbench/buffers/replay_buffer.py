@@ -181,9 +181,7 @@ class ReplayBuffer:
         """Sets the priorities of the given slots, usually to each item's absolute TD error."""
         slots, priorities = paired(index, priority)
         with self._lock:
-            sampler = self._prioritized()
-            check_range(slots, len(self))
-            sampler.update(slots, priorities)
+            self._prioritized().update(slots, priorities)
 
     def clear(self) -> None:
         """Removes every item. The next write may have other keys."""
@@ -237,9 +235,11 @@ class ReplayBuffer:
         rows = self.storage.read(index)
         if isinstance(self.sampler, PrioritizedSampler):
             extras = {"index": index, "priority_weight": self.sampler.weights(index)}
-            device = next((c.device for c in rows.columns.values() if isinstance(c, Tensor)), None)
+            first = next(iter(rows.columns.values()))
             for key, values in extras.items():
-                tensor = torch.as_tensor(values, device=device)
+                tensor = torch.from_numpy(values)
+                if isinstance(first, Tensor) and not first.is_cpu:
+                    tensor = tensor.to(first.device)
                 if rows.shape:  # every leaf of a TensorDict has its batch dimensions
                     tensor = tensor.view(-1, *[1] * len(rows.shape)).repeat(1, *rows.shape)
                 rows.columns[(key,)] = tensor
@@ -257,9 +257,9 @@ class ReplayBuffer:
         return None if size is None else as_count(size, "batch_size")
 
     def _filled(self) -> int:
-        if not len(self):
+        if not (filled := len(self.storage)):
             raise IndexError("The buffer is empty. Call add() or extend() before reading from it.")
-        return len(self)
+        return filled
 
     def _prioritized(self) -> PrioritizedSampler:
         if not isinstance(self.sampler, PrioritizedSampler):

@@ -10,6 +10,8 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_coll
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from workbench.chat.history import ChatHistory, History
+
 Key = tuple[str, ...]
 
 
@@ -94,13 +96,23 @@ class Rows:
         """The items as a batch. Columns that are lists become ``NonTensorStack``s."""
         size = torch.Size((self.count, *self.shape))
         tree: dict[str, Any] = {}
-        for (*path, last), column in self.columns.items():
+        chats = set()
+        for key, column in self.columns.items():
             node = tree
-            for part in path:
+            for part in key[:-1]:
                 node = node.setdefault(part, {})
-            node[last] = column if isinstance(column, Tensor) else _stack(column, len(size))
+            if isinstance(column, Tensor):
+                node[key[-1]] = column
+                continue
+            node[key[-1]] = _stack(column, len(size))
+            if key[-2:-1] == ("history",) and _holds_histories(column):
+                chats.add(key[:-1])
         # The public constructor checks every leaf again, which costs more than gathering it.
-        return TensorDict._new_unsafe(tree, batch_size=size)
+        batch = TensorDict._new_unsafe(tree, batch_size=size)
+        for key in chats:
+            if set((chat := batch.get(key)).keys()) <= {"prompt", "response", "full"}:
+                batch.set(key, ChatHistory.from_tensordict(chat))
+        return batch
 
 
 def _leaves(node: TensorDict, path: Key, found: dict[Key, Any]) -> dict[Key, Any]:
@@ -116,9 +128,15 @@ def _leaves(node: TensorDict, path: Key, found: dict[Key, Any]) -> dict[Key, Any
             found[key] = value
         elif is_non_tensor(value):
             found[key] = value.tolist() if value.batch_size else value.data
-        else:
+        elif value is not None:  # an unset field of a tensorclass
             _leaves(value, key, found)
     return found
+
+
+def _holds_histories(values: Any) -> bool:
+    while isinstance(values, list) and values:
+        values = values[0]
+    return isinstance(values, History)
 
 
 def _stack(values: list[Any], dims: int) -> NonTensorStack:

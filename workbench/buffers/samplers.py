@@ -66,7 +66,8 @@ class RandomSampler(Sampler):
     """Draws every item with equal chance, with replacement. Iteration never ends."""
 
     def draw(self, filled: int, size: int | None, rng: np.random.Generator) -> np.ndarray:
-        return rng.integers(filled, size=self._needs(size))
+        # Several times faster than rng.integers. The product never rounds up to `filled`.
+        return (rng.random(self._needs(size)) * filled).astype(np.int64)
 
 
 class SamplerWithoutReplacement(Sampler):

@@ -66,7 +66,7 @@ class SliceSampler(Sampler):
         marks = (np.arange(len(slots)) >= rows.count).astype(np.float64)
 
         def commit() -> None:
-            self._starts.update(slots, marks)
+            self._starts.update(slots, marks, self.capacity, 0.0, 1.0)
             self._run, self._last_id = 0 if ends[-1] else int(run[-1]), int(ids[-1])
 
         return commit

@@ -55,7 +55,7 @@ class SumTree:
 
         An index out of range, or a negative or non-finite priority, raises and changes nothing.
         """
-        self._tree.update(*paired(index, priority))
+        self._tree.update(*paired(index, priority), self.capacity, 0.0, 1.0)
 
     def search(self, mass: Tensor | float) -> Tensor:
         """For each mass, the first slot at which the running sum of priorities exceeds it.

@@ -51,17 +51,16 @@ class LazyTensorStorage(Storage):
 
     def read(self, index: np.ndarray) -> Rows:
         blocks, count = self._blocks, len(index)
+        columns: dict[Key, Column] = {}
         if self._native:
-            tensors = {
-                key: block.new_empty((count, *self.leaves[key].shape))
-                for key, block in blocks.tensors.items()
-            }
-            outs = [as_array(tensor) for tensor in tensors.values()]
+            outs = [np.empty((count, *array.shape[1:]), array.dtype) for array in blocks.arrays]
             native.gather(blocks.arrays, self.capacity, index, outs)
+            for (key, block), out in zip(blocks.tensors.items(), outs, strict=True):
+                tensor = torch.from_numpy(out)
+                columns[key] = tensor if tensor.dtype is block.dtype else tensor.view(block.dtype)
         else:
             slots = torch.tensor(index, device=self._device)
-            tensors = {key: block.index_select(0, slots) for key, block in blocks.tensors.items()}
-        columns: dict[Key, Column] = {**tensors}
+            columns = {key: block.index_select(0, slots) for key, block in blocks.tensors.items()}
         for key, objects in blocks.objects.items():
             columns[key] = own_copies(objects[slot] for slot in index.tolist())
         return Rows(count, self.shape, columns)
