@@ -101,3 +101,10 @@ def test_padding_is_told_by_length_not_by_id():
         wb.pad(["text"])
     with pytest.raises(ValueError, match="'left' or 'right'"):
         wb.pad(rows, side="middle")
+
+
+def test_the_notebook_view_shows_every_field_as_text():
+    call = wb.ToolCall("<b1>", {"<b2>": "<b3>"})
+    history = wb.History(wb.Message("<b4>", "<b5>", "<b6>", (call,)), [{"name": "<b7>"}])
+    html = history._repr_html_()
+    assert all(f"&lt;b{n}&gt;" in html and f"<b{n}>" not in html for n in range(1, 8))

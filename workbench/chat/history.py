@@ -197,6 +197,11 @@ class History:
         lines = "".join(f"\n  {message.role}: {message.text!r}" for message in self.messages)
         return f"History({lines}\n)" if lines else "History()"
 
+    def _repr_html_(self) -> str:
+        from workbench.views.history import history_html
+
+        return history_html(self)
+
 
 Messages = str | Message | Mapping[str, Any] | Iterable[Message | Mapping[str, Any]]
 
