@@ -43,6 +43,7 @@ class Transform(Seeded):
     root_keys: Sequence[Key] = ()
     inverse_keys: Sequence[Key] = ()
     resources: Sequence[object] = ()
+    _inverse_drifts = False  # Whether the inverse can miss an earlier forward's input.
     _batch_size: Sequence[int] = ()  # Of the env that it was last appended to.
 
     def __init__(
@@ -82,8 +83,9 @@ class Transform(Seeded):
         `rows` (bool, `[*batch]`) marks the rows of a partial reset, and is None for a full one.
         What is written for the other rows is ignored.
         """
-        inputs, present = as_keys(self.in_keys), td.keys()
-        if len(present) == len(set(inputs)):
+        inputs = as_keys(self.in_keys)
+        present = [key for key in inputs if key in td]
+        if len(present) == len(inputs):
             return self.forward(td)
         changed = [k for k in present if any(overlap(k, out) for out in as_keys(self.out_keys))]
         if changed and type(self).forward is not Transform.forward:

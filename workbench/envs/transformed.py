@@ -65,8 +65,11 @@ class TransformedEnv(EnvBase):
         self._term_keys = [
             key for t in graph.transforms if isinstance(t, RewardTerm) for key in t.term_keys
         ]
-        one_way = [key for n in graph.nodes if not n.inverse_access for key in n.access.writes]
-        self._one_way = {path(key)[0] for key in one_way} - {*FLAGS, *REWARDS}
+        lossy = [n for n in graph.nodes if not n.inverse_access or n.transform._inverse_drifts]
+        self._one_way = {path(key)[0] for n in lossy for key in n.access.writes} - {
+            *FLAGS,
+            *REWARDS,
+        }
         vars(self).pop("observation_spec", None)
 
     @property

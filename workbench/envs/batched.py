@@ -1,0 +1,197 @@
+"""Several envs as one batch, in this process or in one process each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from workbench.envs.base import EnvBase
+from workbench.envs.records import stack
+from workbench.envs.seeding import derive
+
+Maker = Callable[[], EnvBase]
+
+
+def make_env(maker: Maker, torch_seed: int | None = None) -> EnvBase:
+    """Call `maker`, in a worker after seeding torch, and check what it gives."""
+    if torch_seed is not None:
+        torch.manual_seed(torch_seed)
+    env = maker()
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"make_env must return an env, not {env!r}. Wrap Gymnasium's in wb.GymEnv.")
+    return env
+
+
+def _describe(env: EnvBase) -> tuple[Any, ...]:
+    if not env.batch_locked:
+        raise ValueError(
+            f"{type(env).__name__} decides its own batch size, so it cannot be batched again. "
+            "To run it in several processes, use wb.Collector(..., workers=n)."
+        )
+    return env.batch_size, env.observation_spec, env.action_spec, env._reads_only_action
+
+
+def _step(env: EnvBase, td: TensorDict) -> TensorDict:
+    return env._outcome(td)
+
+
+def _reset(env: EnvBase, td: TensorDict | None) -> TensorDict:
+    return env._first(td)
+
+
+def _bind(env: EnvBase, policy: Any) -> None:
+    env.bind(policy)
+
+
+class _BatchedEnv(EnvBase):
+    _complete = True
+
+    def __init__(self, n: int, make_env: Maker | Sequence[Maker]) -> None:
+        if not isinstance(n, int) or n < 1:
+            raise ValueError(f"The number of envs must be at least 1, not {n!r}.")
+        makers = list(make_env) if isinstance(make_env, list | tuple) else [make_env] * n
+        if len(makers) != n or not all(map(callable, makers)):
+            raise TypeError(
+                f"Expected a function that makes an env, or a list of {n}, not {make_env!r}. "
+                'For example: lambda: wb.GymEnv("CartPole-v1").'
+            )
+        self._n = n
+        self._start(makers)
+        try:
+            first, *others = self._all(_describe)
+            for i, other in enumerate(others, 1):
+                if _layout(other) != _layout(first):
+                    raise ValueError(
+                        f"The envs of a batch must be alike, but env 0 has the batch size and "
+                        f"specs {first[:3]}, and env {i} has {other[:3]}."
+                    )
+        except BaseException:
+            self.close()
+            raise
+        super().__init__([n, *first[0]])
+        self.observation_spec, self.action_spec = first[1:3]
+        self._reads_only_action = all(each[3] for each in (first, *others))
+
+    def _start(self, makers: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def _call(self, method: Any, args: Mapping[int, Any]) -> dict[int, Any]:
+        raise NotImplementedError
+
+    def _all(self, method: Any, *args: Any) -> list[Any]:
+        return list(self._call(method, dict.fromkeys(range(self._n), args)).values())
+
+    def _reset(self, td: TensorDict | None) -> TensorDict:
+        if td is None:
+            return stack(self._all(_reset, None), 0)
+        if td.batch_size != self.batch_size:
+            td = TensorDict(dict(td.items()), self.batch_size)
+        given: dict[int, Any] = {}
+        for i, row in enumerate(td.unbind(0)):
+            mask = row.get("_reset", None)
+            if mask is None or mask.all():
+                row.pop("_reset", None)
+                given[i] = (None if row.is_empty() else row,)
+            elif mask.any():
+                given[i] = (row,)
+        out = self._call(_reset, given)
+        ignored = next(iter(out.values()), None)
+        if ignored is None:
+            raise ValueError('"_reset" marks no row, and the env has not been reset before.')
+        return stack([out.get(i, ignored) for i in range(self._n)], 0)
+
+    def _step(self, td: TensorDict) -> TensorDict:
+        action = td.get("action", None)
+        if self._reads_only_action and action is not None:
+            size = self.batch_size[1:]
+            rows = [TensorDict({"action": each}, size) for each in action.unbind(0)]
+        else:
+            rows = td.exclude("next").unbind(0)
+        return stack(list(self._call(_step, dict(enumerate(zip(rows, strict=True)))).values()), 0)
+
+    def set_seed(self, seed: int) -> None:
+        """Env `i` gets `seed + i`, as in Gymnasium's vector envs, or more if it is a batch itself."""
+        super().set_seed(seed)
+        self.generator.manual_seed(derive(seed, 0))
+        width = self.batch_size[1:].numel()
+        self._call("set_seed", {i: (seed + i * width,) for i in range(self._n)})
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"envs": self._all("state_dict")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["envs"]) != self._n:
+            raise ValueError(f"The state is of {len(state['envs'])} envs, but there are {self._n}.")
+        super().load_state_dict(state)
+        self._call("load_state_dict", {i: (part,) for i, part in enumerate(state["envs"])})
+
+
+def _layout(value: Any) -> Any:
+    """What must match for envs to stack: keys, shapes and dtypes."""
+    if isinstance(value, Mapping):
+        return {key: _layout(spec) for key, spec in value.items()}
+    if type(value) is tuple:
+        return value[0], _layout(value[1]), _layout(value[2])
+    return getattr(value, "shape", None), getattr(value, "dtype", None)
+
+
+class SerialEnv(_BatchedEnv):
+    """`n` envs as one of batch size `[n]`, stepped in turn in this process.
+
+    Args:
+        n: The number of envs.
+        make_env: A function or class that makes one, or a list with one for each.
+
+    Attributes:
+        envs: The envs.
+    """
+
+    def _start(self, makers: Sequence[Any]) -> None:
+        self.envs = [make_env(maker) for maker in makers]
+        if len({id(getattr(env, "base_env", env)) for env in self.envs}) < len(self.envs):
+            raise ValueError(
+                "make_env returned the same env twice. It must make a new one each time."
+            )
+
+    def _call(self, method: Any, args: Mapping[int, Any]) -> dict[int, Any]:
+        if callable(method):
+            return {i: method(self.envs[i], *each) for i, each in args.items()}
+        return {i: getattr(self.envs[i], method)(*each) for i, each in args.items()}
+
+    def bind(self, policy: Any) -> None:
+        self._all(_bind, policy)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class ParallelEnv(_BatchedEnv):
+    """`n` envs as one of batch size `[n]`, each in its own process. It gives what `SerialEnv` does.
+
+    Classes and lambdas from a notebook cell work, and a script needs no main guard. Close it, or
+    use it in a `with` block. The policy stays in this process, so the envs are bound to None.
+
+    Args:
+        n: The number of envs.
+        make_env: A function or class that makes one, or a list with one for each.
+    """
+
+    def _start(self, makers: Sequence[Any]) -> None:
+        from workbench.envs.workers import Workers
+
+        seeds = torch.randint(2**31, (len(makers),)).tolist()
+        self._workers = Workers(
+            [partial(make_env, *each) for each in zip(makers, seeds, strict=True)]
+        )
+
+    def _call(self, method: Any, args: Mapping[int, Any]) -> dict[int, Any]:
+        return self._workers.call(method, args)
+
+    def bind(self, policy: Any) -> None:
+        self._all(_bind, None)
+
+    def close(self) -> None:
+        self._workers.close()

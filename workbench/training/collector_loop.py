@@ -1,0 +1,150 @@
+"""The loop behind a `Collector`: one env, one policy, and the episodes under way."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from workbench.chat.rollouts import episodes as chat_episodes
+from workbench.envs.base import EnvBase, act, session
+from workbench.envs.records import any_true, concatenate, stack
+
+TRAJECTORY = ("collector", "traj_ids")
+
+
+def _module(policy: Any) -> nn.Module | None:
+    module = policy if isinstance(policy, nn.Module) else getattr(policy, "model", None)
+    return module if isinstance(module, nn.Module) else None
+
+
+def weights_of(policy: Any) -> dict[str, Any] | None:
+    """The state of a module or of a language model, or None for another kind of policy."""
+    module = _module(policy)
+    return None if module is None else dict(module.state_dict())
+
+
+class Loop:
+    """Collects batches of `frames` or of `episodes`, as one of several workers `(index, count)`."""
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Any,
+        frames: int | None,
+        episodes: int | None,
+        device: Any,
+        seed: int | None,
+        place: tuple[int, int] = (0, 1),
+    ) -> None:
+        self.rows, self.chat = env.batch_size.numel(), hasattr(env, "prompts")
+        if self.chat and (frames or episodes):
+            raise ValueError(
+                "A ChatEnv's batch is prompts_per_batch x group_size episodes. Set those, and "
+                "leave out frames_per_batch and episodes_per_batch."
+            )
+        if not self.chat and (frames is None) == (episodes is None):
+            raise ValueError("Give either frames_per_batch or episodes_per_batch.")
+        if frames and not env.batch_locked:
+            raise ValueError("This env runs whole episodes. Give episodes_per_batch instead.")
+        if frames and frames % self.rows:
+            raise ValueError(
+                f"frames_per_batch must be a multiple of {self.rows * place[1]}, the number of "
+                f"envs, not {frames * place[1]}."
+            )
+        if seed is not None:
+            env.set_seed(seed)
+        self.env, self.policy, self.frames, self.episodes = env, policy, frames, episodes
+        self.device = None if device is None else torch.device(device)
+        self.index, self.count = place
+        self.td: TensorDict | None = None
+        self.numbered = 0  # Episodes that have been given an id.
+        self.ids = torch.zeros(0, dtype=torch.int64)  # Of each row's current episode.
+        self.unfinished: dict[int, list[TensorDict]] = {}
+        self.finished: deque[TensorDict] = deque()
+
+    def _new_ids(self, n: int) -> torch.Tensor:
+        self.numbered += n
+        return torch.arange(self.numbered - n, self.numbered) * self.count + self.index
+
+    def _act(self, td: TensorDict) -> TensorDict:
+        if self.policy is None:
+            return self.env.rand_action(td)
+        if self.device is None:
+            return act(self.policy, td)
+        moved = td.to(self.device).copy()
+        before = dict(moved.items())
+        for key, value in act(self.policy, moved).items():
+            if before.get(key) is not value or not isinstance(value, torch.Tensor):
+                td.set(key, value.to("cpu"))
+        return td
+
+    @torch.no_grad()
+    def collect(self) -> TensorDict:
+        """The next batch."""
+        if self.chat:
+            batch = chat_episodes(self.env.rollout(policy=self.policy))
+            batch["group"] = batch["group"] * self.count + self.index
+            return batch.set(TRAJECTORY, self._new_ids(len(batch)))
+        self.env.bind(self.policy)
+        with session(self.policy):
+            if self.frames:
+                return self._steps(self.frames // self.rows, False)
+            assert self.episodes is not None
+            while len(self.finished) < self.episodes:
+                self._finish_some()
+        return concatenate([self.finished.popleft() for _ in range(self.episodes)])
+
+    def _steps(self, most: int | None, stop_at_end: bool) -> TensorDict:
+        # An error or an interrupt loses the steps so far, so new episodes start after one.
+        env, td, self.td = self.env, self.td, None
+        if td is None:
+            td, self.ids, self.unfinished = env.reset(), self._new_ids(self.rows), {}
+        steps, ids = [], []
+        while len(steps) != most:
+            td = env.step(self._act(td))
+            steps.append(td)
+            ids.append(self.ids)
+            done = td.get("next").get("done")
+            td = env.advance(td)
+            if any_true(done):
+                ended = done.flatten().cpu()
+                self.ids = self.ids.masked_scatter(ended, self._new_ids(int(ended.sum())))
+                if stop_at_end:
+                    break
+        batch = stack(steps, len(env.batch_size))
+        batch.set(TRAJECTORY, torch.stack(ids, 1).reshape(batch.batch_size))
+        self.td = td
+        return batch
+
+    def _finish_some(self) -> None:
+        if not self.env.batch_locked:
+            rollout = self.env._run_each_row(self.env.reset(), self._act, None)
+            for row, number in zip(rollout.unbind(0), self._new_ids(len(rollout)), strict=True):
+                row = row[: int(row["valid"].sum())].exclude("valid")
+                self.finished.append(row.set(TRAJECTORY, number.repeat(len(row))))
+            return
+        batch = self._steps(None, True)
+        rows = [batch] if batch.ndim == 1 else batch.reshape(self.rows, -1).unbind(0)
+        for i, row in enumerate(rows):
+            self.unfinished.setdefault(i, []).append(row)
+            if row["next", "done"][-1]:
+                self.finished.append(concatenate(self.unfinished.pop(i)))
+
+    def set_policy(self, policy: Any) -> None:
+        """In a worker: act with this copy, whose generator must not repeat the other copies'."""
+        self.policy = policy
+        if isinstance(generator := getattr(policy, "generator", None), torch.Generator):
+            generator.manual_seed(int(torch.randint(2**31, ())))
+
+    def load_weights(self, weights: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        """In a worker: bring the copy of the policy up to date."""
+        module = _module(self.policy)
+        assert module is not None
+        module.load_state_dict(weights)
+        vars(self.policy).update(settings)
+
+    def close(self) -> None:
+        self.env.close()
