@@ -173,7 +173,9 @@ def test_each_token_goes_through_the_model_once_and_scores_as_it_was_sampled():
     tokens, mask = episode["tokens", "full"], episode["masks", "full"]
     assert episode["turns"] == 3 and policy.tokens_computed - before == len(tokens) - 1
     expected = plain_log_probs(policy.model, tokens, 0.7) * mask
-    torch.testing.assert_close(episode["log_probs", "full"], expected, atol=1e-4, rtol=0)
+    scored = policy(episode.exclude("log_probs"), generate=False)
+    for td in (episode, scored):
+        torch.testing.assert_close(td["log_probs", "full"], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.real_model

@@ -105,10 +105,10 @@ class ChatPolicy(ABC):
         if td.batch_size.numel():
             sampling = self.generate if generate is None else generate
             with torch.no_grad():
-                (self._generate if sampling else self._score)(td)
+                (self._write_replies if sampling else self._write_scores)(td)
         return td
 
-    def _generate(self, td: TensorDictBase) -> None:
+    def _write_replies(self, td: TensorDictBase) -> None:
         if has(td, ISSUED):
             prompts = issued(td)
         else:
@@ -145,7 +145,7 @@ class ChatPolicy(ABC):
             history, span.text, tokens, masks, log_probs, tokens.new_tensor(span.ends)
         )
 
-    def _score(self, td: TensorDictBase) -> None:
+    def _write_scores(self, td: TensorDictBase) -> None:
         recorded = has(td, ("tokens", "full")) and has(td, ("masks", "full"))
         if recorded:
             tokens, masks = (
