@@ -1,4 +1,4 @@
-"""Tiny random models of many families, with a byte-level ChatML tokenizer. Nothing is downloaded."""
+"""Tiny random models of many families, with a byte-level ChatML tokenizer."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers

@@ -35,7 +35,7 @@ class Hardware:
     """By default CUDA, then MPS, then the CPU."""
     dtype: str | None = None
     """By default float32 weights, with bfloat16 arithmetic on a GPU."""
-    token_budget: int = 2048
+    token_budget: int | None = None
     """Tokens in one pass through the model. Lower it to save memory."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""

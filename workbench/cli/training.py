@@ -39,8 +39,6 @@ def demo(
         lr: The learning rate.
         resume: Continue the run in --out.
     """
-    from workbench.tasks.largest import correct
-
     settings = Settings(
         lr=lr if lr is not None or lora else 8e-6,
         warmup=steps // 6,
@@ -50,12 +48,12 @@ def demo(
         seed=seed,
     )
     out = _claim(out, "demo", resume)
-    rows, held_out = wb.largest_number()
-    env = wb.ChatEnv(rows, group_size=16, prompts_per_batch=16, seed=seed)
+    task = wb.largest_number()
+    env = wb.ChatEnv(task.train, group_size=16, prompts_per_batch=16, seed=seed)
     policy = hardware.load(DEFAULT_MODEL, max_new_tokens=6, lora=lora, seed=seed)
-    rewarded = env.append_transform(wb.Reward(correct))
+    options = {"out": out, "resume": resume, "eval_prompts": task.held_out}
     _run(
-        policy, rewarded, objective, settings, steps, out=out, resume=resume, eval_prompts=held_out
+        policy, env.append_transform(wb.Reward(task.correct)), objective, settings, steps, **options
     )
 
 
@@ -173,7 +171,7 @@ def _report(run: "wb.Run") -> None:
         print(f"\nAccuracy on {after['prompts']} held-out prompts, with 95% intervals")
         for when, score in [("before", before), ("after", after)]:
             print(
-                f"  {when:<6}  {score['accuracy']:6.1%}  ({score['low']:.1%} to {score['high']:.1%})"
+                f"  {when:<6} {score['accuracy']:6.1%} ({score['low']:.1%} to {score['high']:.1%})"
             )
     else:
         print("\nReplies to training prompts (add --eval DATA for a held-out accuracy)")

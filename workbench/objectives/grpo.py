@@ -116,7 +116,11 @@ class GRPOLoss:
             )
         losses = losses * correction
         if self.kl and rows.reference is not None:
-            losses = losses + self.kl * ESTIMATORS[self.kl_estimator](log_probs, rows.reference[at])
+            divergence = ESTIMATORS[self.kl_estimator](log_probs, rows.reference[at])
+            if self.kl_estimator == "k1":
+                # Its own gradient has mean 0. Keep its value, with the score function's gradient.
+                divergence = divergence.detach() * (1 + log_probs - log_probs.detach())
+            losses = losses + self.kl * divergence
         if self.entropy:
             losses = losses - self.entropy * rows.pack(entropies, at)
         return (losses.where(mask, 0) * rows.weights[at]).sum(), log_probs.detach(), old

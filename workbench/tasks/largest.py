@@ -1,15 +1,15 @@
-"""The demo's task: pick the largest of four numbers. A 135M model learns it in minutes."""
+"""Pick the largest of four numbers. A 135M model learns it in minutes."""
 
 import random
 from typing import Any
 
+from workbench.tasks.catalog import Task
+
 _EXAMPLES = [[34, 81, 17, 65], [23, 48, 12, 59]]
 
 
-def largest_number(
-    train: int = 2048, held_out: int = 256
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Training and held-out rows. No set of four numbers occurs twice, in any order.
+def largest_number(train: int = 2048, held_out: int = 256) -> Task:
+    """The demo's task. No set of four numbers occurs twice, in any order.
 
     Two worked examples give the untrained model the format, so what it gains is skill.
     """
@@ -26,7 +26,7 @@ def largest_number(
         if frozenset(numbers) not in seen:
             seen.add(frozenset(numbers))
             rows.append({"messages": [*opening, _question(numbers)], "answer": str(max(numbers))})
-    return rows[held_out:], rows[:held_out]
+    return Task(rows[held_out:], rows[:held_out], correct)
 
 
 def correct(response: str, answer: str, stop_reason: str) -> float:

@@ -1,6 +1,5 @@
 """A training run and its folder. docs/runs.md describes the format."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -35,7 +35,7 @@ def paired_interval(differences: Tensor) -> tuple[float, float]:
 
 
 def sign_test(differences: Tensor) -> float:
-    """The exact two-sided p-value for "each model wins as often" (McNemar's, for right or wrong)."""
+    """The exact two-sided p-value for "each model wins as often" (McNemar's test)."""
     wins, changed = int((differences > 0).sum()), int(torch.count_nonzero(differences))
     tail = sum(math.comb(changed, i) for i in range(min(wins, changed - wins) + 1))
     return min(1.0, 2 * tail / 2**changed)

@@ -252,8 +252,8 @@ def _check(policy: Any, sampler: Any, env: Any, settings: Settings) -> None:
         raise ValueError("This env gives no reward. Use env.append_transform(wb.Reward(function)).")
     if settings.minibatches > env.prompts_per_batch * (settings.max_age + 1):
         raise ValueError(
-            f"{env.prompts_per_batch} groups a step cannot fill {settings.minibatches} minibatches. "
-            "Use more prompts or fewer minibatches."
+            f"{env.prompts_per_batch} groups a step cannot fill {settings.minibatches} "
+            "minibatches. Use more prompts or fewer minibatches."
         )
     if any(weight.element_size() < 4 for weight in policy.parameters()):
         logger.warning("16-bit weights round small updates away. Train in float32, with autocast.")

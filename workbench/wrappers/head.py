@@ -22,14 +22,9 @@ def from_logits(
     log_probs = scaled.log_softmax(-1)
     scores = [log_probs.flatten().index_select(0, rows * logits.shape[-1] + tokens)]
     if entropy:
-        scores.append(entropy_of(log_probs).index_select(0, rows))
+        floored = log_probs.clamp(min=-60)  # Keeps 0 × -inf out.
+        scores.append(-(floored.exp() * floored).sum(-1).index_select(0, rows))
     return torch.stack(scores, -1)
-
-
-def entropy_of(log_probs: Tensor) -> Tensor:
-    # The floor keeps 0 × -inf out, and slow subnormal numbers too.
-    floored = log_probs.clamp(min=-60)
-    return -(floored.exp() * floored).sum(-1)
 
 
 def chunked(

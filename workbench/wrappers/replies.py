@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.chat.policy import Sample
-from workbench.wrappers.head import entropy_of
+
+_BLOCK = 256
 
 
 class Replies:
@@ -29,7 +30,7 @@ class Replies:
         self.tokens: list[list[int]] = [[] for _ in limits]
         self._scores: list[list[tuple[float, float]]] = [[] for _ in limits]
         # In (0, 1], so that a token of probability 0 is never the first to reach the mark.
-        shape = (len(limits), max(limits, default=0))
+        shape = (len(limits), max(limits, default=0), 2)
         self._marks = 1 - torch.rand(shape, generator=generator) if temperature else None
 
     def remaining(self, row: int) -> int:
@@ -37,19 +38,25 @@ class Replies:
         return 0 if self._stopped(row) else self.limits[row] - len(self.tokens[row])
 
     def draw(self, rows: Sequence[int], logits: Tensor, sources: Tensor | None = None) -> None:
-        """Add a token to each of ``rows``: the ``i``-th from ``logits[sources[i]]``."""
+        """Add a token to each of ``rows``: the ``i``-th from ``logits[sources[i]]``.
+
+        ``logits`` is overwritten.
+        """
         if sources is None:
             sources = torch.arange(len(rows), device=logits.device)
-        scaled = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        log_probs = (scaled / (self.temperature or 1.0)).log_softmax(-1)
+        scaled = logits.float()
+        scaled = scaled.sub_(scaled.amax(-1, keepdim=True)).div_(self.temperature or 1.0)
+        # The floor keeps 0 × -inf and slow subnormal numbers out. No mark is that small.
+        mass = scaled.clamp_(min=-60).exp()
+        total = mass.sum(-1)
+        entropy = total.log() - (mass * scaled).sum(-1) / total
         if self._marks is None:
-            tokens = log_probs.argmax(-1)[sources]
+            tokens = scaled.argmax(-1)[sources]
         else:
             marks = self._marks[list(rows), [len(self.tokens[row]) for row in rows]]
-            mass = log_probs.exp().cumsum_(-1).index_select(0, sources)
-            tokens = torch.searchsorted(mass, marks.to(mass)[:, None] * mass[:, -1:])[:, 0]
-            tokens = tokens.clamp_(max=mass.shape[-1] - 1)
-        scores = torch.stack([log_probs[sources, tokens], entropy_of(log_probs)[sources]], -1).cpu()
+            tokens = _search(mass, sources, marks.to(mass.device))
+        log_probs = scaled[sources, tokens] - total.log()[sources]
+        scores = torch.stack([log_probs, entropy[sources]], -1).cpu()
         if scores.isnan().any():
             raise FloatingPointError(
                 "The model's logits are not finite, so there is nothing to sample from. If it was "
@@ -71,3 +78,20 @@ class Replies:
 
     def _stopped(self, row: int) -> bool:
         return bool(self.tokens[row]) and self.tokens[row][-1] in self.stop_ids
+
+
+def _search(mass: Tensor, sources: Tensor, marks: Tensor) -> Tensor:
+    """Where each row's running share of ``mass`` reaches its mark: first a block, then within it.
+
+    A running sum is slow, and this takes two short ones in place of one over the vocabulary.
+    """
+    if spare := -mass.shape[1] % _BLOCK:
+        mass = torch.nn.functional.pad(mass, (0, spare))
+    blocks = mass.view(len(mass), -1, _BLOCK)
+    block = _first_to_reach(blocks.sum(-1)[sources], marks[:, :1])
+    return block * _BLOCK + _first_to_reach(blocks[sources, block], marks[:, 1:])
+
+
+def _first_to_reach(mass: Tensor, marks: Tensor) -> Tensor:
+    running = mass.cumsum(-1)
+    return (running < marks * running[:, -1:]).sum(-1)

@@ -18,7 +18,7 @@ from workbench.wrappers.decoding import TreeDecoder
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree import TreeModel, micro_batches
-from workbench.wrappers.view import causal_lm, checkpoint_layers, frozen
+from workbench.wrappers.view import causal_lm, checkpoint_layers, fingerprint, frozen
 
 logger = logging.getLogger("workbench")
 
@@ -39,7 +39,7 @@ class TransformersWrapper(ChatPolicy):
         tokenizer: Its tokenizer, or a ``ChatFormat``.
         path: ``"tree"`` (raises if it would be wrong), ``"padded"``, or ``"auto"``.
         token_budget: Tokens in one pass through the model. It bounds the memory of training, and
-            changes no result.
+            changes no result. By default 1024 on a CPU and 8192 on a GPU.
         cache_tokens: Tokens in the KV cache. It bounds the memory of sampling.
         autocast: A dtype for mixed precision, or ``None``.
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
@@ -54,7 +54,7 @@ class TransformersWrapper(ChatPolicy):
         tokenizer: Any,
         *,
         path: Literal["auto", "tree", "padded"] = "auto",
-        token_budget: int = 2048,
+        token_budget: int | None = None,
         cache_tokens: int = 32768,
         autocast: torch.dtype | None = None,
         gradient_checkpointing: bool = False,
@@ -68,6 +68,8 @@ class TransformersWrapper(ChatPolicy):
             )
         if path not in ("auto", "tree", "padded"):
             raise ValueError(f"path must be 'auto', 'tree' or 'padded', not {path!r}.")
+        if token_budget is None:
+            token_budget = 1024 if next(model.parameters()).is_cpu else 8192
         if min(token_budget, cache_tokens) < 1:
             raise ValueError(
                 f"token_budget and cache_tokens must be positive, not {token_budget} and "
@@ -85,6 +87,7 @@ class TransformersWrapper(ChatPolicy):
         self.gradient_checkpointing = gradient_checkpointing
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.tokens_computed = 0
+        self._anchor: Tensor | None = None
         self._sessions: dict[int, tuple[TreeDecoder, Tensor] | None] = {}  # By thread.
         self.route = probe.choose_route(model, try_tree=path != "padded")
         if self.route.reason is not None:
@@ -249,6 +252,10 @@ class TransformersWrapper(ChatPolicy):
                     entropy,
                 )
             self.tokens_computed += computed
+            if isinstance(model, TreeModel) and scores.requires_grad and scores.is_cpu:
+                # glibc gives back the free top of its heap, and the next pass would fault it all
+                # in again. Keeping the last activation alive keeps the memory below it for reuse.
+                self._anchor = model.last_activation
             parts = scores.split([len(places[row]) for row, _ in cut])
             for (row, _), part in zip(cut, parts, strict=True):
                 out[row] = out[row].to(part).index_copy(0, places[row].to(part.device), part)
@@ -257,7 +264,7 @@ class TransformersWrapper(ChatPolicy):
     def _decoder(self) -> TreeDecoder:
         thread = threading.get_ident()
         kept = self._sessions.get(thread)
-        weights = _checksums(self.model) if thread in self._sessions else None
+        weights = fingerprint(self.model) if thread in self._sessions else None
         if kept is not None and weights is not None and torch.equal(kept[1], weights):
             return kept[0]
         decoder = TreeDecoder(
@@ -303,12 +310,3 @@ def _stop_ids(model: Any) -> list[int]:
         found = getattr(config, "eos_token_id", None)
         ids += [found] if isinstance(found, int) else found or []
     return ids
-
-
-def _checksums(model: torch.nn.Module) -> Tensor:
-    """Changes with any weight. Version counters would miss ``.data`` and fused optimisers."""
-    sums = []
-    for weight in model.parameters():
-        kind = torch.int32 if weight.element_size() >= 4 else torch.int8
-        sums.append(weight.detach().flatten().view(kind).sum(dtype=torch.int32))
-    return torch.stack(sums)

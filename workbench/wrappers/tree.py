@@ -43,10 +43,11 @@ class TreeModel:
                 module.__dict__["config"] = self._config
         if kernel_threads:
             kernels.use_native_linear(self.model, kernel_threads)
-        # The head is the whole model with a trunk that passes its input on, so that whatever the model
-        # does to its logits, such as scaling or capping them, is done.
+        # The head is the whole model with a trunk that passes its input on, so that whatever the
+        # model does to its logits, such as scaling or capping them, is done.
         self._trunk = trunk.forward
         self._output_type: Any = None
+        self.last_activation: Tensor | None = None
         trunk.forward = lambda *args, inputs_embeds, **kwargs: self._output_type(
             last_hidden_state=inputs_embeds
         )
@@ -90,7 +91,9 @@ class TreeModel:
         targets = torch.cat([row[mask] for row, mask in zip(tokens, masks, strict=True)])
         targets = targets.to(self.device)
 
-        hidden = self.hidden(tree, 0, len(tree)).index_select(0, needed)
+        hidden = self.hidden(tree, 0, len(tree))
+        self.last_activation = hidden.detach()
+        hidden = hidden.index_select(0, needed)
         layer = self.model.get_output_embeddings()
         if (
             self.linear_head

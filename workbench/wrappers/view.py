@@ -8,6 +8,7 @@ import copy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -49,6 +50,17 @@ def checkpoint_layers(model_view: nn.Module) -> None:
     for module in model_view.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
+@torch.no_grad()
+def fingerprint(model: nn.Module) -> torch.Tensor:
+    """Changes when the weights do. Version counters would miss ``.data`` and fused optimisers."""
+    sums = []
+    for weight in model.parameters():
+        with torch.autocast(weight.device.type, enabled=False):
+            columns = torch.arange(1, weight.shape[-1:].numel() + 1, device=weight.device).sin()
+            sums.append((weight.reshape(-1, len(columns)).float() @ columns).cpu())
+    return torch.cat(sums)
 
 
 def _wrapped_layer(module: nn.Module) -> nn.Module | None:

@@ -1,0 +1,68 @@
+"""A whole GRPO step beside TRL's, and sampling alone beside transformers and vLLM."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import workbench as wb
+
+TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
+ROUNDS = int(os.environ.get("ROUNDS", 2))
+
+
+def conversations(job):
+    if job == "short":
+        return [row["messages"] for row in wb.largest_number(512).train]
+    try:
+        rows = wb.load_prompts(os.environ.get("GSM8K") or "openai/gsm8k:main@test")
+    except (OSError, ValueError) as error:
+        if os.environ.get("GSM8K"):
+            raise
+        pytest.skip(f"GSM8K is out of reach ({error}). Give a local copy: make bench GSM8K=path")
+    return [row["messages"] for row in rows[:512]]
+
+
+def measure(benchmark, side, work, job, *overrides, prompts=None, env=(), rounds=ROUNDS):
+    python = os.environ.get("VLLM_PYTHON") if side == "vllm" else sys.executable
+    if not python:
+        pytest.skip("Set VLLM_PYTHON to a Python that has vLLM for this CPU.")
+    prompts = prompts or conversations(job)
+    command = [python, Path(__file__).with_name("grpo_worker.py"), side, work, job, *overrides]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    with subprocess.Popen(command, env=os.environ | dict(env), **pipes) as worker:
+        steps = []
+
+        def step(line=""):
+            print(line, file=worker.stdin, flush=True)
+            answer = worker.stdout.readline()
+            assert answer, f"The {side} worker ended with code {worker.wait()}."
+            steps.append(json.loads(answer))
+
+        step(json.dumps(prompts))
+        benchmark.pedantic(step, rounds=rounds)
+    benchmark.extra_info.update(peak_rss_mb=steps[-1]["peak_rss_mb"], steps=steps[1:])
+
+
+@pytest.mark.parametrize("side", ["workbench", "trl"])
+@pytest.mark.parametrize("job", ["short", "long"])
+@pytest.mark.parametrize("malloc", ["stock", "tuned"])
+def test_step(benchmark, malloc, job, side):
+    benchmark.group = f"step, {job} job, {malloc} malloc"
+    measure(benchmark, side, "step", job, env=TUNED if malloc == "tuned" else {})
+
+
+@pytest.mark.parametrize("side", ["workbench", "padded"])
+def test_many_turns(benchmark, side):
+    benchmark.group = "step, 4 turns with tools"
+    measure(benchmark, side, "step", "multi-turn", rounds=1)
+
+
+@pytest.mark.parametrize("side", ["workbench", "generate", "vllm"])
+@pytest.mark.parametrize("job", ["short", "long"])
+def test_sampling(benchmark, job, side):
+    benchmark.group = f"sampling, {job} job"
+    measure(benchmark, side, "sampling", job)
