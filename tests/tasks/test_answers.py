@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,7 +30,7 @@ RIGHT = {
         "<answer>5</answer><answer>5</answer>", "5 m^2", "5 m²", "答案是5。", "5<|im_end|>", "=> 5",
         "The answer is 4. No, wait. The answer is 5.", "He needs at least 5.", "10/2", "<b>5</b>",
         "Final answer:\n\n$$5$$", "5 dollars ($5)", "3 * 4 = 12\n5", "$5/day",
-        "Total: 5",
+        "Total: 5", "Total for day 3: 5", "Add 2 to 3, so probably 5", r"x \implies 5",
     ],
     "-5": ["-5", "−5", "-$5", "$-5",
            "negative five", "x=-5", "It is -5.", r"\boxed{-5}", "2 - 7 = -5"],
@@ -63,9 +65,11 @@ WRONG = {
         "<answer></answer> 5", r"5 so \boxed{4}", "<think>5", "<think>5</think>", "not 5",
         "The answer is not 5.", "more than 5", "x < 5", "2^5", "2 + 5", "5 + 5", "5x", r"5\pi",
         "√5", "sqrt(5)", "3:5", "v5", "5 million", "[4, 5]", "1.2.5", "5 or more", "5²",
-        "**4** or **5**",
+        "**4** or **5**", "4? 5?", "4 vs 5", "x-5", "5/x", "(x)+5", r"\boxed{4} \boxed{5}",
         r"\boxed{2 + 3}", "5/0", "5e999999999", r"\frac{x}{5}", r"\frac{5}{x}", "5 ± 1",
     ],
+    "12300": ["12.300"],
+    "1/2": ["[0.5,1.5]"],
     "1.5": ["[1.5,2.5]", "[1,5]"],
     "2.5": ["[1.5,2.5]", "[1.5, 2.5]"],
     "[1.5,2.5]": ["1.5", "2.5", "15.25"],
@@ -176,6 +180,20 @@ def test_an_endless_computation_is_cut_off_on_any_thread_and_the_next_check_work
 
     with pytest.warns(UserWarning, match="too long"), ThreadPoolExecutor(1) as pool:
         assert pool.submit(check).result() == (False, True)
+
+
+def test_a_worker_that_has_died_is_replaced():
+    assert answers_match(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")
+    latex._idle[-1].process.kill()
+    latex._idle[-1].process.wait()
+    assert answers_match(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")
+
+
+def test_the_time_limit_holds_on_a_platform_with_no_timer_signals():
+    code = "import signal; del signal.setitimer\nfrom workbench.tasks.latex import _limit\n"
+    code += "with _limit(0.1): 9**9**9**9"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ended.returncode == 1 and "Timeout" in ended.stderr
 
 
 def test_without_math_verify_latex_is_compared_as_text(monkeypatch):

@@ -107,6 +107,13 @@ def test_a_reasoning_gym_task_is_held_out_and_pays_nothing_for_hedging():
         wb.reasoning_gym("leg_count")
 
 
+@pytest.mark.parametrize("name", ["prime_factorization", "game_of_life_halting"])
+def test_nonsense_scores_0_where_a_checker_would_raise_or_accept_anything(name):
+    task = wb.reasoning_gym(name, 1, 0)
+    replies = [f"<answer>{task.train[0]['answer']}</answer>", "no idea"]
+    assert rewards(task.train, replies, wb.Reward(task.correct)) == [1, 0]
+
+
 def test_trl_s_own_reward_functions_work():
     from trl.rewards import accuracy_reward, think_format_reward
 

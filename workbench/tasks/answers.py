@@ -20,14 +20,16 @@ _PHRASE = re.compile(r"\banswer(?: to [^.:\n]{,80}?)?(?: is\b:?| would be\b| ?[:
 _BOLD = re.compile(r"\*\*([^*\n]{1,40})\*\*")
 _SENTENCE_END = re.compile(r"[.!?。](?:\s+|$)|\n")
 
-_DOUBT = r"(?:or|maybe|perhaps|possibly|probably|alternatively|(?:could|might|may)(?: also)? be)"
-_FILLER = rf"(?:{_DOUBT}|it|s|is|be|the|answer|about|around|even|else|rather|also|just|\w ?=)"
+_DOUBT = r"(?:or|vs|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)"
+_FILLER = (
+    rf"(?:{_DOUBT}|probably|it|s|is|be|the|answer|about|around|even|else|rather|also|just|\w ?=)"
+)
 # What stands between two numbers that are alternatives, or are parts of a list, range or sum.
 _ALTERNATIVE = re.compile(
     rf"(?:\W*+\w++){{,3}}?\W*+{_DOUBT}\b(?:\W*+{_FILLER}(?![a-z])){{,6}}\W*+", re.I
 )
 _JOINED = re.compile(
-    r"[ ,;:|&~/*×x÷+^±()\[\]{}-]*+(?:(?:and|to|plus|minus|times|divided by) )?"
+    r":|[ ,;?|&~/*×x÷+^±()\[\]{}-]*+(?:(?:and|to|plus|minus|times|divided by) )?"
     r"|(?: [a-z]++)?,? and ",
     re.I,
 )
@@ -37,11 +39,12 @@ _DENIED = re.compile(
     re.I,
 )
 _OPERATOR_BEFORE = re.compile(
-    r"(?:[\^√±<≤≥]|[<>]=|\w ?>|\w ?[+×÷/]|\\[a-z]++[ {(]*+"
-    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?|\}\{|\b[a-z] -) ?$"
+    r"(?:[\^√±<≤≥]|[<>]=|\w ?>|[\w)}] ?[+×÷/]|\\[a-z]++[ {(]*+"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?|\}\{|\b[a-z] ?-) ?$"
 )
 _OPERATOR_AFTER = re.compile(
-    r"[abcinxyz]\b| ?(?:[\^√π]|[+×÷] ?[\w\\(]|pi\b|\\(?:pi|sqrt|frac|pm)|or (?:more|less|so)\b)"
+    r"[abcinxyz]\b| ?(?:[\^√π]|[+×÷] ?[\w\\(]|[-/] ?[xyz]\b|pi\b"
+    r"|\\(?:pi|sqrt|frac|pm)|or (?:more|less|so)\b)"
 )
 _UNIT = re.compile(r"(?! ?[ap]\.?m\b)(?: ?[^\W\d][^\W\d]*+(?:/[a-z]++|\^[23])?){,3} ?[.!]?", re.I)
 

@@ -126,10 +126,21 @@ def reasoning_gym(
             f"{name} has too few distinct questions to hold out {held_out}. Hold out fewer."
         )
 
+    def check(reply: str, entry: dict[str, Any]) -> float:
+        try:
+            return float(dataset.score_answer(reply, entry))
+        except (ValueError, TypeError, LookupError, SyntaxError, ArithmeticError):
+            return 0.0  # Some checkers raise on a reply that they cannot read.
+
+    # A checker that takes nonsense for the answer would teach nothing.
+    gullible = check("no idea", entries[0]) >= 1
+
     def correct(response: str, entry: int) -> float:
+        if gullible:
+            return float(answers_match(response, entries[entry]["answer"]))
         marked = marked_answer(response)
         reply = response.rpartition("</think>")[2].strip() if marked is None else marked
-        score = float(dataset.score_answer(reply, entries[entry]))
+        score = check(reply, entries[entry])
         return score if partial_credit else float(score >= 1)
 
     rows = [

@@ -1,4 +1,4 @@
-"""Compare LaTeX answers with math-verify, in processes that end themselves when time is up.
+"""Compare LaTeX answers with math-verify, in other processes and with a time limit.
 
 SymPy can spend for ever on a short input, and math-verify's own time limit needs signals and the
 main thread. This file is also the script that those processes run.
@@ -10,14 +10,15 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
-import time
 import warnings
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-_SECONDS = 1.8
+_SECONDS = 1.3
 _idle: deque["_Worker"] = deque()
 
 
@@ -45,14 +46,15 @@ def latex_equal(answer: str, gold: str) -> bool:
         worker = _idle.pop()
     except IndexError:
         worker = _Worker()
+    if worker.process.poll() is not None:
+        worker.close()
+        worker = _Worker()
     try:
         verdict = worker.ask(answer, gold)
     except BaseException:
         worker.close()
         raise
     if verdict is None:
-        worker.close()
-        worker = _Worker()  # Started now, it is ready sooner.
         warnings.warn("A LaTeX answer took too long to check, and counts as wrong.", stacklevel=1)
     _idle.append(worker)
     return bool(verdict)
@@ -72,20 +74,20 @@ class _Worker:
     def ask(self, answer: str, gold: str) -> bool | None:
         """The verdict, or None if the process ran out of time."""
         assert self.process.stdin and self.process.stdout
-        start = time.monotonic()
         self.ready = self.ready or self.process.stdout.readline() == "ready\n"
         if not self.ready:
             raise RuntimeError(
                 "math-verify failed to load. See why: python -c 'import math_verify'"
             )
-        # A slow start eats into the limit, but must not make an easy answer wrong.
-        seconds = max(_SECONDS - (time.monotonic() - start), 0.7)
-        print(json.dumps([answer, gold, seconds]), file=self.process.stdin, flush=True)
-        return {"True\n": True, "False\n": False}.get(self.process.stdout.readline())
+        print(json.dumps([answer, gold]), file=self.process.stdin, flush=True)
+        reply = self.process.stdout.readline()
+        if not reply:
+            self.process.wait()
+        return json.loads(reply or "null")
 
     def close(self) -> None:
         self.process.kill()
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             self.process.communicate()
 
 
@@ -99,26 +101,45 @@ if hasattr(os, "register_at_fork"):  # A forked child must not share its parent'
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _serve() -> None:
-    import signal
+class _TimeIsUp(BaseException):
+    """Not an Exception, which SymPy and math-verify would swallow."""
 
+
+@contextmanager
+def _limit(seconds: float) -> Iterator[None]:
+    """Count CPU time where the platform can, so that a busy machine changes no verdict."""
+    if not hasattr(signal, "setitimer"):
+        faulthandler.dump_traceback_later(seconds, exit=True)  # A watchdog that needs no GIL.
+        yield
+        faulthandler.cancel_dump_traceback_later()
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _TimeIsUp
+
+    signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    signal.setitimer(signal.ITIMER_PROF, seconds + 0.5)  # Ends a process that is stuck in C.
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A notebook interrupts its whole process group.
     from math_verify import LatexExtractionConfig, parse, verify
 
-    def equal(*texts: str) -> bool:
-        config = [LatexExtractionConfig(boxed_match_priority=0)]
-        answer, gold = (parse(rf"\boxed{{{text}}}", config, parsing_timeout=None) for text in texts)
-        return bool(verify(gold, answer, timeout_seconds=None))
-
-    equal(r"\frac{x}{\sqrt{2}}+1", "x")  # The first comparison loads much of SymPy.
+    config = [LatexExtractionConfig(boxed_match_priority=0)]
     print("ready", flush=True)
     for line in sys.stdin:
-        answer, gold, seconds = json.loads(line)
-        # This watchdog needs no GIL, so it also ends a computation that is stuck in C.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        verdict = equal(answer, gold)
-        faulthandler.cancel_dump_traceback_later()
-        print(verdict, flush=True)
+        verdict = None
+        with suppress(_TimeIsUp), _limit(_SECONDS):
+            boxes = [rf"\boxed{{{text}}}" for text in json.loads(line)]
+            answer, gold = (parse(box, config, parsing_timeout=None) for box in boxes)
+            verdict = bool(verify(gold, answer, timeout_seconds=None))
+        print(json.dumps(verdict), flush=True)
 
 
 if __name__ == "__main__":

@@ -142,7 +142,8 @@ def _row(record: Any, prompts: _Tiers, answers: _Tiers) -> dict[str, Any] | None
     if not isinstance(record, dict | Mapping):
         record = {prompts[-1][0]: record}
     budget = [MAX_ROW_SIZE]
-    row = {str(key).strip(): _checked(value, budget, 1) for key, value in record.items()}
+    typed = {str(key).strip(): value for key, value in record.items()}
+    row = {key: _checked(value, budget, 1) for key, value in typed.items()}
     if all(map(_blank, row.values())):
         return None
     keys = tuple(row)
@@ -157,6 +158,8 @@ def _row(record: Any, prompts: _Tiers, answers: _Tiers) -> dict[str, Any] | None
         )
     messages = to_messages(row[prompt_key])
     answer = None if answer_key is None else row[answer_key]
+    if answer_key and isinstance(typed[answer_key], TypedFloat):
+        answer = typed[answer_key].text
     while messages and messages[-1]["role"] == "assistant":
         reply = messages.pop()["content"]
         answer = reply if _blank(answer) else answer
@@ -219,14 +222,12 @@ def _checked(value: Any, budget: list[int], depth: int) -> Any:
         }
     if isinstance(value, list | tuple):
         return [_checked(item, budget, depth + 1) for item in value]
-    return value
+    return float(value) if isinstance(value, TypedFloat) else value
 
 
 def _answer_text(answer: Any) -> str | None:
     if _blank(answer):
         return None
-    if isinstance(answer, TypedFloat):
-        return answer.text
     if isinstance(answer, float):  # A typed column holds 18 as 18.0.
         return format(Decimal(repr(answer)), "f").removesuffix(".0")
     if isinstance(answer, bool | list | dict):
