@@ -151,3 +151,30 @@ class Returns(Counter):
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Counter([2, 3]),
+        lambda: wb.GymEnv("CartPole-v1").append_transform(wb.StepCounter(12)),
+        lambda: wb.SerialEnv(2, lambda: wb.GymEnv("CartPole-v1")).append_transform(wb.RewardSum()),
+    ],
+)
+def test_a_rollout_equals_the_loop_by_hand(make):
+    env, steps = make(), []
+    td = env.reset(seed=0)
+    for _ in range(50):
+        steps.append(env.step(env.rand_action(td)).clone())
+        following = env.advance(td)
+        td.zero_()  # What the env gave out is the caller's to change.
+        td = following
+    assert (torch.stack(steps, -1) == make().rollout(50, None, False, seed=0)).all()
+
+
+def test_a_subclass_of_a_library_env_is_heard():
+    class Generous(wb.GymEnv):
+        def _step(self, td):
+            return super()._step(td).set("reward", 5.0)
+
+    assert flat(Generous("CartPole-v1").rollout(2)["next", "reward"]) == [5, 5]

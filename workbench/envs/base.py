@@ -6,10 +6,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 
-from workbench.envs.mdp import step_mdp
-from workbench.envs.records import FLAGS, REWARDS, any_true, cloned, gather, is_group, stack, where
+from workbench.envs.mdp import carried
+from workbench.envs.outputs import completed
+from workbench.envs.records import (
+    FLAGS,
+    REWARDS,
+    Entries,
+    any_true,
+    flag,
+    gather,
+    is_group,
+    own,
+    stack_entries,
+    where,
+    wrap,
+)
 from workbench.envs.seeding import Seeded
 from workbench.envs.specs import Composite, Spec
 
@@ -38,11 +50,16 @@ class EnvBase(Seeded):
     observation_spec: Composite | None = None
     action_spec: Spec | None = None
 
-    # The library's own envs set these two to save copies. `_complete`: `_reset` and `_step`
-    # leave their input alone, and return new tensors with every flag in place.
+    # The library's own envs set these two to save copies. `_complete`: it leaves its input alone,
+    # and returns every flag, in tensors that it will not change.
     _complete = False
     _reads_only_action = False
-    _last: TensorDict | None = None
+    _last: Entries | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_complete" not in vars(cls) and vars(cls).keys() & {"_reset", "_step"}:
+            cls._complete = cls._reads_only_action = False
 
     def __init__(self, batch_size: Sequence[int] = ()) -> None:
         self.batch_size = torch.Size(batch_size)
@@ -87,82 +104,57 @@ class EnvBase(Seeded):
             self.set_seed(seed)
         if td is not None and not isinstance(td, TensorDictBase):
             raise TypeError(f"reset takes a TensorDict or seed=..., not {td!r}.")
-        if td is None or "_reset" not in td:
-            out = self._first(td)
+        given = None if td is None else dict(td.items())
+        size = self.batch_size if self.batch_locked or td is None else td.batch_size
+        if given is None or "_reset" not in given:
+            out, size = self._first(given, size)
         else:
-            size, mask = self.batch_size if self.batch_locked else td.batch_size, td["_reset"]
+            mask, last = given["_reset"], self._last or {}
             if mask.dtype != torch.bool or mask.shape not in (size, (*size, 1)):
                 raise ValueError(
                     f'"_reset" must be a bool tensor of shape {[*size]} or {[*size, 1]}, '
                     f"not {mask.dtype} of shape {[*mask.shape]}."
                 )
-            given = dict(td.items()) | {"_reset": mask.reshape(*size, 1)}
-            last = {} if self._last is None else dict(self._last.items())
-            if not mask.any() and last:
-                return cloned(TensorDict({k: given.get(k, v) for k, v in last.items()}, size))
-            out = self._first(TensorDict(given, size))
+            if mask.any() or not last:
+                out, size = self._first(given | {"_reset": mask.reshape(*size, 1)}, size)
+            else:
+                out = carried({}, last)
             if not mask.all():
                 out = where(mask.reshape(size), out, given, last)
-        if self.batch_locked:
-            self._last = out.copy()
-        return out
+        self._last = out if self.batch_locked else None
+        return wrap(own(out), size)
 
     def step(self, td: TensorDict) -> TensorDict:
         """Act on `td`, write the outcome under its `"next"` key, and return it."""
         if type(td) is not TensorDict and not isinstance(td, TensorDictBase):
             raise TypeError(f'step takes a TensorDict that holds "action", not {td!r}.')
+        root = self._entries_of(td)
+        out = self._outcome(root, td.batch_size)
+        self._last = out if self.batch_locked else None
+        # A recurrent policy leaves its next state under "next".
+        left = dict(root["next"].items()) if "next" in root else {}
+        return td.set("next", wrap(left | own(out), td.batch_size))
+
+    def _entries_of(self, td: TensorDict) -> Entries:
         if self.batch_locked and td.batch_size != self.batch_size:
             raise ValueError(
-                f"The env has batch size {[*self.batch_size]}, but step got {[*td.batch_size]}. "
+                f"The env has batch size {[*self.batch_size]}, but got {[*td.batch_size]}. "
                 "Pass what reset or step_mdp returned, with the action added."
             )
-        out = self._outcome(td)
-        if "next" in td:  # A recurrent policy leaves its next state there.
-            out = TensorDict(dict(td["next"].items()) | dict(out.items()), td.batch_size)
-        if self.batch_locked:
-            self._last = out
-        return td.set("next", out)
+        return dict(td.items())
 
-    def _first(self, td: TensorDict | None) -> TensorDict:
+    def _first(self, given: Entries | None, size: torch.Size) -> tuple[Entries, torch.Size]:
+        if given is not None:
+            td = TensorDict(given if self._complete else own(given), size)
+        out = self._reset(None if given is None else td)
+        if not self.batch_locked and isinstance(out, TensorDictBase):
+            size = out.batch_size
+        return dict(out.items()) if self._complete else completed(out, size, self, "_reset"), size
+
+    def _outcome(self, root: Entries, size: torch.Size) -> Entries:
         if self._complete:
-            return self._reset(td)
-        out = self._reset(None if td is None else cloned(td))
-        free = not self.batch_locked and isinstance(out, TensorDictBase)
-        return self._completed(out, out.batch_size if free else self.batch_size, "_reset")
-
-    def _outcome(self, td: TensorDict) -> TensorDict:
-        if self._complete:
-            return self._step(td)
-        return self._completed(self._step(cloned(td)), td.batch_size, "_step")
-
-    def _completed(self, out: Any, size: Sequence[int], method: str) -> TensorDict:
-        """A copy of what a subclass returned, with the reward and the flags in their shapes."""
-        name = f"{type(self).__name__}.{method}"
-        if not isinstance(out, TensorDictBase | dict):
-            raise TypeError(f"{name} must return a TensorDict, not {out!r}.")
-        if "next" in out:
-            raise ValueError(f'{name} must return what goes under "next", not "next" itself.')
-        try:  # The copy keeps an env that updates its tensors in place from rewriting the past.
-            out = cloned(TensorDict(dict(out.items()), size))
-        except RuntimeError as error:
-            raise ValueError(f"{name} must return batch size {[*size]}: {error}") from error
-        out.pop("_reset", None)
-
-        def column(key: str, default: Tensor) -> Tensor:
-            value = out.get(key, default)
-            if not isinstance(value, Tensor) or value.numel() != default.numel():
-                raise ValueError(f"{name} must give {key!r} shape {[*size, 1]}, not {value!r}.")
-            return value.reshape(default.shape).to(default.dtype)
-
-        done, terminated, truncated = (
-            column(flag, torch.zeros(*size, 1, dtype=torch.bool)) for flag in FLAGS
-        )
-        terminated = terminated | (done & ~truncated.to(done.device))
-        out["done"] = terminated | truncated.to(terminated.device)
-        out["terminated"], out["truncated"] = terminated, truncated
-        if method == "_step":
-            out["reward"] = column("reward", torch.full((*size, 1), torch.nan))
-        return out
+            return dict(self._step(wrap(root, size)).items())
+        return completed(self._step(wrap(own(root), size)), size, self, "_step")
 
     def rand_action(self, td: TensorDict) -> TensorDict:
         """The policy that draws `"action"` from `action_spec`."""
@@ -175,20 +167,28 @@ class EnvBase(Seeded):
 
     def advance(self, td: TensorDict) -> TensorDict:
         """The input of the step after `td`: `step_mdp`, then a reset of the rows that ended."""
-        done = td.get("next").get("done")
+        root = dict(td.items())
+        out, size = self._following(root, dict(root.pop("next").items()), td.batch_size)
+        return wrap(own(out), size)
+
+    def _following(
+        self, root: Entries, outcome: Entries, size: torch.Size
+    ) -> tuple[Entries, torch.Size]:
+        done = outcome["done"]
         if not any_true(done):
-            return step_mdp(td)
+            return carried(root, outcome), size
         if done.numel() == 1 or done.all():
-            return self.reset()
-        kept = dict(step_mdp(td).items())
-        # The env sees only the mask, as it could take a final state for one to start from.
-        out = self._first(TensorDict({"_reset": done}, td.batch_size))
-        others = {key: value for key, value in kept.items() if key not in out}
-        if others:  # Such as a policy's memory, which starts from zero.
-            out.update(TensorDict(others, td.batch_size).apply(torch.zeros_like))
-        out = where(done.squeeze(-1), out, kept)
-        self._last = out
-        return out.copy()
+            out, size = self._first(None, self.batch_size)
+        else:
+            # The env sees only the mask, as it could take a final state for one to start from.
+            kept, new = carried(root, outcome), self._first({"_reset": done}, size)[0]
+            if others := {key: value for key, value in kept.items() if key not in new}:
+                # Such as a policy's memory, which starts from zero.
+                new = new | dict(wrap(others, size).apply(torch.zeros_like).items())
+            out = where(done.squeeze(-1), {k: v for k, v in new.items() if k not in FLAGS}, kept)
+            out |= dict.fromkeys(FLAGS, flag(False, size).to(done.device))
+        self._last = out if self.batch_locked else None
+        return carried({}, out), size
 
     def rollout(
         self,
@@ -221,17 +221,31 @@ class EnvBase(Seeded):
         self.bind(policy)
         with session(policy):
             td = self.reset() if start is None else start.copy()
+            policy = self.rand_action if policy is None else policy
             if not self.batch_locked:
-                return self._run_each_row(td, policy or self.rand_action, max_steps)
-            steps = []
-            while True:
-                td = self.step(act(self.rand_action if policy is None else policy, td))
-                steps.append(td)
-                if len(steps) == max_steps or (
-                    break_when_any_done and any_true(td.get("next").get("done"))
-                ):
-                    return stack(steps, len(self.batch_size))
-                td = self.advance(td)
+                return self._run_each_row(td, policy, max_steps)
+            return self._run_together(td, policy, max_steps, break_when_any_done)
+
+    def _run_together(
+        self, td: TensorDict, policy: Policy, max_steps: int | None, stop_at_end: bool
+    ) -> TensorDict:
+        """The loop of `step` and `advance`, with no copies until the steps are stacked."""
+        root, size = self._entries_of(td), self.batch_size
+        roots, outcomes = [], []
+        while True:
+            root = dict(act(policy, wrap(root, size)).items())
+            self._last = outcome = self._outcome(root, size)
+            if "next" in root:
+                outcome = dict(root.pop("next").items()) | outcome
+            roots.append(root)
+            outcomes.append(outcome)
+            if len(roots) == max_steps or (stop_at_end and any_true(outcome["done"])):
+                break
+            root, _ = self._following(root, outcome, size)
+        dim, size = len(size), torch.Size([*size, len(roots)])
+        return wrap(
+            stack_entries(roots, dim) | {"next": wrap(stack_entries(outcomes, dim), size)}, size
+        )
 
     def _run_each_row(self, td: TensorDict, policy: Policy, max_steps: int | None) -> TensorDict:
         if td.ndim != 1:
@@ -268,6 +282,21 @@ class EnvBase(Seeded):
         from workbench.envs.transformed import TransformedEnv
 
         return TransformedEnv(self, transform)
+
+
+class EntriesEnv(EnvBase):
+    """An env of the library's, which steps on plain entries to spare a TensorDict a layer."""
+
+    _complete = True
+
+    def _transition(self, root: Entries, size: torch.Size) -> Entries:
+        raise NotImplementedError
+
+    def _step(self, td: TensorDict) -> TensorDict:
+        return wrap(own(self._transition(dict(td.items()), td.batch_size)), td.batch_size)
+
+    def _outcome(self, root: Entries, size: torch.Size) -> Entries:
+        return self._transition(root, size) if self._complete else super()._outcome(root, size)
 
 
 def session(policy: Any) -> AbstractContextManager[Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EnvBase
-from workbench.envs.records import stack
+from workbench.envs.base import EntriesEnv, EnvBase
+from workbench.envs.records import Entries, any_true, stack_entries, wrap
 from workbench.envs.seeding import derive
 
 Maker = Callable[[], EnvBase]
@@ -33,19 +33,12 @@ def _describe(env: EnvBase) -> tuple[Any, ...]:
     return env.batch_size, env.observation_spec, env.action_spec, env._reads_only_action
 
 
-def _step(env: EnvBase, td: TensorDict) -> TensorDict:
-    return env._outcome(td)
+def _rows(entries: Entries, n: int) -> list[Entries]:
+    columns = {key: value.unbind(0) for key, value in entries.items()}
+    return [{key: column[i] for key, column in columns.items()} for i in range(n)]
 
 
-def _reset(env: EnvBase, td: TensorDict | None) -> TensorDict:
-    return env._first(td)
-
-
-def _bind(env: EnvBase, policy: Any) -> None:
-    env.bind(policy)
-
-
-class _BatchedEnv(EnvBase):
+class _BatchedEnv(EntriesEnv):
     _complete = True
 
     def __init__(self, n: int, make_env: Maker | Sequence[Maker]) -> None:
@@ -72,7 +65,8 @@ class _BatchedEnv(EnvBase):
             raise
         super().__init__([n, *first[0]])
         self.observation_spec, self.action_spec = first[1:3]
-        self._reads_only_action = all(each[3] for each in (first, *others))
+        self._row_size, self._only_actions = first[0], all(each[3] for each in (first, *others))
+        self._reads_only_action = self._complete and self._only_actions
 
     def _start(self, makers: Sequence[Any]) -> None:
         raise NotImplementedError
@@ -84,35 +78,29 @@ class _BatchedEnv(EnvBase):
         return list(self._call(method, dict.fromkeys(range(self._n), args)).values())
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
-        if td is None:
-            return stack(self._all(_reset, None), 0)
-        if td.batch_size != self.batch_size:
-            td = TensorDict(dict(td.items()), self.batch_size)
-        given: dict[int, Any] = {}
-        for i, row in enumerate(td.unbind(0)):
-            mask = row.get("_reset", None)
-            if mask is None or mask.all():
+        size, given = self._row_size, dict[int, Any]()
+        for i, row in enumerate(_rows({} if td is None else dict(td.items()), self._n)):
+            mask = row.get("_reset")
+            if mask is None or not any_true(~mask):
                 row.pop("_reset", None)
-                given[i] = (None if row.is_empty() else row,)
-            elif mask.any():
-                given[i] = (row,)
-        out = self._call(_reset, given)
-        ignored = next(iter(out.values()), None)
-        if ignored is None:
+                given[i] = row or None, size
+            elif any_true(mask):
+                given[i] = row, size
+        if not given:
             raise ValueError('"_reset" marks no row, and the env has not been reset before.')
-        return stack([out.get(i, ignored) for i in range(self._n)], 0)
+        out = self._call("_first", given)
+        ignored = next(iter(out.values()))
+        rows = [out.get(i, ignored)[0] for i in range(self._n)]
+        return wrap(stack_entries(rows, 0), self.batch_size)
 
-    def _step(self, td: TensorDict) -> TensorDict:
-        action = td.get("action", None)
-        if self._reads_only_action and action is not None:
-            size = self.batch_size[1:]
-            rows = [TensorDict({"action": each}, size) for each in action.unbind(0)]
-        else:
-            rows = td.exclude("next").unbind(0)
-        return stack(list(self._call(_step, dict(enumerate(zip(rows, strict=True)))).values()), 0)
+    def _transition(self, root: Entries, size: torch.Size) -> Entries:
+        needed = [key for key in root if (key == "action" if self._only_actions else key != "next")]
+        rows = _rows({key: root[key] for key in needed}, self._n)
+        out = self._call("_outcome", {i: (row, self._row_size) for i, row in enumerate(rows)})
+        return stack_entries(list(out.values()), 0)
 
     def set_seed(self, seed: int) -> None:
-        """Env `i` gets `seed + i`, as in Gymnasium's vector envs, or more if it is a batch itself."""
+        """Row `i` gets `seed + i`, as in Gymnasium's vector envs."""
         super().set_seed(seed)
         self.generator.manual_seed(derive(seed, 0))
         width = self.batch_size[1:].numel()
@@ -161,7 +149,7 @@ class SerialEnv(_BatchedEnv):
         return {i: getattr(self.envs[i], method)(*each) for i, each in args.items()}
 
     def bind(self, policy: Any) -> None:
-        self._all(_bind, policy)
+        self._all("bind", policy)
 
     def close(self) -> None:
         for env in self.envs:
@@ -191,7 +179,7 @@ class ParallelEnv(_BatchedEnv):
         return self._workers.call(method, args)
 
     def bind(self, policy: Any) -> None:
-        self._all(_bind, None)
+        self._all("bind", None)
 
     def close(self) -> None:
         self._workers.close()

@@ -1,4 +1,4 @@
-"""Messages between two processes: small parts through a pipe, large tensors through shared memory."""
+"""Messages between two processes: through a pipe, with large tensors in shared memory."""
 
 import io
 import os

@@ -11,10 +11,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from workbench.envs.blocking import wait_for
-from workbench.envs.records import FLAGS, Key, as_keys, overlap
+from workbench.envs.records import FLAGS, Entries, Key, as_keys, overlap
 from workbench.envs.terms import with_sums, with_unique_names
 from workbench.envs.transform import Compose, Transform, TransformError
-from workbench.envs.view import Access, Entries, View, lookup, put
+from workbench.envs.view import Access, View, lookup, put
 
 Written = dict[Key, Any]
 
@@ -121,7 +121,7 @@ def _is_leaf(kind: type) -> bool:
 
 
 def _settle_flags(view: View) -> None:
-    if any(flag in view.written for flag in FLAGS):
+    if not view.written.keys().isdisjoint(FLAGS):
         shape = (*view.batch_size, 1)
         done, terminated, truncated = (view.entry(flag).reshape(shape).bool() for flag in FLAGS)
         if "done" in view.written:

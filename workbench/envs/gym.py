@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EnvBase
-from workbench.envs.records import where
+from workbench.envs.base import EntriesEnv
+from workbench.envs.records import FLAGS, Entries, flag, own, where, wrap
 from workbench.envs.seeding import derive
 from workbench.envs.specs import Composite, Unbounded
 
@@ -23,7 +23,7 @@ except ImportError as error:
 from workbench.envs.spaces import reader, spec_of, writer
 
 
-class GymEnv(EnvBase):
+class GymEnv(EntriesEnv):
     """A Gymnasium env. With the same seed and actions, it gives Gymnasium's own trajectory.
 
     The observation is under `"observation"`, as a nested TensorDict for a Dict or Tuple space.
@@ -90,42 +90,45 @@ class GymEnv(EnvBase):
             entries["info"] = TensorDict(numbers, self.batch_size)
         return entries
 
-    def _flagged(self, entries: dict[str, Any], terminated: Any, truncated: Any) -> TensorDict:
-        flags = np.array([terminated | truncated, terminated, truncated], bool)[..., None]
-        entries["done"] = torch.from_numpy(flags[0])
-        entries["terminated"] = torch.from_numpy(flags[1])
-        entries["truncated"] = torch.from_numpy(flags[2])
-        return TensorDict(entries, self.batch_size)
+    def _flagged(self, entries: Entries, terminated: Any, truncated: Any) -> Entries:
+        size = self.batch_size
+        if isinstance(terminated, np.ndarray) and size:
+            flags = np.array([terminated | truncated, terminated, truncated], bool)[..., None]
+            entries.update(zip(FLAGS, map(torch.from_numpy, flags), strict=True))
+        elif terminated or truncated:
+            said = True, terminated, truncated
+            entries.update(zip(FLAGS, (flag(bool(each), size) for each in said), strict=True))
+        else:
+            entries["done"] = entries["terminated"] = entries["truncated"] = flag(False, size)
+        return entries
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
+        entries = self._flagged(self._restart(td), False, False)
+        return wrap(entries if self._complete else own(entries), self.batch_size)
+
+    def _restart(self, td: TensorDict | None) -> Entries:
         seed, self._next_seed = self._next_seed, None
         early, self._early = self._early, None
-        clear = np.zeros(self.batch_size, bool)
         if not self._vector:
-            return self._flagged(self._entries(*self.env.reset(seed=seed)), clear, clear)
+            return self._entries(*self.env.reset(seed=seed))
         mask = None if td is None else td.get("_reset", None)
-        rows = ~clear if mask is None else mask.numpy(force=True).reshape(-1)
+        rows = np.ones(self.batch_size, bool) if mask is None else mask.numpy(force=True).flatten()
         if early and seed is None:
             rows = rows & ~early[0]
             if not rows.any():
-                return self._flagged(early[1], clear, clear)
+                return early[1]
         if not rows.all() and not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
             raise ValueError(f"{self.env} cannot reset single rows. {_USE_SYNC}")
         options = None if rows.all() else {"reset_mask": rows}
-        entries = self._entries(*self.env.reset(seed=seed, options=options))
-        return self._flagged(entries, clear, clear)
+        return self._entries(*self.env.reset(seed=seed, options=options))
 
-    def _step(self, td: TensorDict) -> TensorDict:
-        action = self._write(td.get("action", None))
+    def _transition(self, root: Entries, size: torch.Size) -> Entries:
+        action = self._write(root.get("action"))
         observation, reward, terminated, truncated, info = self.env.step(action)
         entries = self._entries(observation, info)
-        if not self._vector:
-            terminated, truncated = bool(terminated), bool(truncated)
-        elif self._same_step:
+        if self._same_step:
             entries = self._with_final(entries, terminated | truncated, info)
-        entries["reward"] = torch.from_numpy(
-            np.array(reward, np.float32).reshape(*self.batch_size, 1)
-        )
+        entries["reward"] = torch.from_numpy(np.array(reward, np.float32).reshape(*size, 1))
         return self._flagged(entries, terminated, truncated)
 
     def _with_final(self, entries: dict[str, Any], ended: Any, info: Any) -> dict[str, Any]:
@@ -137,8 +140,8 @@ class GymEnv(EnvBase):
         rows = [final if end else like for final, end in zip(info["final_obs"], ended, strict=True)]
         empty = gymnasium.vector.utils.create_empty_array(self._observations, len(rows))
         batch = gymnasium.vector.utils.concatenate(self._observations, rows, empty)
-        final = TensorDict(self._entries(batch, info.get("final_info", {})), self.batch_size)
-        return dict(where(torch.from_numpy(ended), final, entries).items())
+        final = self._entries(batch, info.get("final_info", {}))
+        return where(torch.from_numpy(ended), final, entries)
 
     def set_seed(self, seed: int) -> None:
         """Seed the next reset, as `env.reset(seed=seed)` does in Gymnasium, and random actions."""

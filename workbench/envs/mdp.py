@@ -7,15 +7,14 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
-from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, is_group, path, rebuilt
+from workbench.envs.records import FLAGS, REWARDS, Entries, Key, as_keys, is_group, path, wrap
 
-# A tree of key parts, in which True marks an entry to leave out.
-Dropped = dict[str, Any]
+# Keys as a tree of their parts, with True at each key's end.
+Tree = dict[str, Any]
 
 
-@lru_cache(maxsize=256)
-def _tree(keys: tuple[Key, ...]) -> Dropped:
-    tree: Dropped = {}
+def _tree(keys: Sequence[Key]) -> Tree:
+    tree: Tree = {}
     for parts in sorted(map(path, keys), key=len, reverse=True):
         node = tree
         for part in parts[:-1]:
@@ -24,7 +23,33 @@ def _tree(keys: tuple[Key, ...]) -> Dropped:
     return tree
 
 
-def _merge(old: dict[str, Any], new: dict[str, Any], drop: Dropped) -> dict[str, Any]:
+@lru_cache(maxsize=256)
+def _plan(excluded: tuple[bool, ...], *given: Any) -> tuple[Tree, Tree]:
+    """What to leave out, and the actions. A list of keys arrives as a frozenset."""
+    groups = [
+        default if keys is None else as_keys(list(keys) if type(keys) is frozenset else keys)
+        for keys, default in zip(given, (REWARDS, FLAGS, ("action",)), strict=True)
+    ]
+    dropped = [key for keys, out in zip(groups, excluded, strict=True) if out for key in keys]
+    return _tree(dropped), _tree(groups[-1])
+
+
+def _only(td: Any, tree: Tree) -> Entries:
+    out = {}
+    for key, value in td.items():
+        inner = tree.get(key)
+        if inner is True:
+            out[key] = value
+        elif inner and is_group(value) and (kept := _only(value, inner)):
+            out[key] = wrap(kept, value.batch_size, value)
+    return out
+
+
+_USUAL = _tree([*REWARDS, "action"])
+
+
+def carried(old: Entries, new: Entries, drop: Tree = _USUAL) -> Entries:
+    """`new` laid over `old`, less `drop`: by default, `step_mdp` on entries."""
     out = {}
     for key, value in (old | new).items():
         inner = drop.get(key)
@@ -32,14 +57,13 @@ def _merge(old: dict[str, Any], new: dict[str, Any], drop: Dropped) -> dict[str,
             continue
         if type(value) is not Tensor and is_group(value):
             # Groups are always rebuilt, so that a policy's writes leave the last record alone.
-            below = old.get(key) if key in new else None
-            given = dict(value.items())
+            below, given = old.get(key), dict(value.items())
             # A new prompt must not inherit the response to the last one.
-            kept = dict(below.items()) if is_group(below) and "prompt" not in given else {}  # type: ignore[union-attr]
-            merged = _merge(kept, given, inner or {})
+            alone = below is None or below is value or "prompt" in given or not is_group(below)
+            merged = carried({} if alone else dict(old[key].items()), given, inner or {})
             if inner and not merged:
                 continue
-            value = rebuilt(value, merged, value.batch_size)
+            value = wrap(merged, value.batch_size, value)
         out[key] = value
     return out
 
@@ -70,12 +94,13 @@ def step_mdp(
     new = old.pop("next", None)
     if new is None:
         raise KeyError(f'step_mdp needs "next", but got only {list(old)}. Call env.step first.')
-    actions = ("action",) if action_keys is None else as_keys(action_keys)
-    drop = actions if exclude_action else ()
-    if exclude_reward:
-        drop += REWARDS if reward_keys is None else as_keys(reward_keys)
-    if exclude_done:
-        drop += FLAGS if done_keys is None else as_keys(done_keys)
+    drop, actions = _plan(
+        (exclude_reward, exclude_done, exclude_action),
+        frozenset(reward_keys) if type(reward_keys) is list else reward_keys,
+        frozenset(done_keys) if type(done_keys) is list else done_keys,
+        frozenset(action_keys) if type(action_keys) is list else action_keys,
+    )
     if not keep_other:
-        old = {} if exclude_action else dict(td.select(*actions, strict=False).items())
-    return TensorDict(_merge(old, dict(new.items()), _tree(drop)), td.batch_size, td.device)
+        old = {} if exclude_action else _only(old, actions)
+    out = wrap(carried(old, dict(new.items()), drop), td.batch_size)
+    return out if td.device is None else out.to(td.device)

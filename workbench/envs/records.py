@@ -1,6 +1,7 @@
 """Copy, stack and merge the TensorDicts that envs pass around, non-tensor leaves included."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 Key = str | tuple[str, ...]
+# The top level of a TensorDict, as the inner loops hold it. Its values are shared and may be
+# constants, so nothing changes them in place, and users are given copies.
+Entries = dict[str, Any]
 FLAGS = ("done", "terminated", "truncated")
 REWARDS = ("reward", "rewards")
 
@@ -49,31 +53,43 @@ def is_group(value: Any) -> bool:
     )
 
 
-def rebuilt(like: Any, entries: dict[str, Any], batch_size: Sequence[int]) -> TensorDict:
-    """A group of `entries`, which is a tensorclass such as `ChatHistory` if `like` is one."""
-    td = TensorDict(entries, batch_size)
-    return (
-        type(like).from_tensordict(td)
-        if type(like) is not TensorDict and is_tensorclass(like)
-        else td
-    )
+def wrap(entries: Entries, size: torch.Size, like: Any = None) -> TensorDict:
+    """A TensorDict of entries that are known to fit, or a tensorclass if `like` is one."""
+    td = TensorDict._new_unsafe(entries, size, nested=False)
+    if like is None or type(like) is TensorDict or not is_tensorclass(like):
+        return td
+    return type(like).from_tensordict(td)
+
+
+def own(entries: Any) -> Entries:
+    """The entries with tensors of their own. Non-tensor values, which may be large, are shared."""
+    return {
+        key: v.clone() if isinstance(v, Tensor) else cloned(v) if is_group(v) else v
+        for key, v in entries.items()
+    }
 
 
 def cloned(td: TensorDict) -> TensorDict:
-    """A copy with its own tensors. Non-tensor values, which may be large, are shared."""
-    return rebuilt(
-        td,
-        {
-            key: v.clone() if isinstance(v, Tensor) else cloned(v) if is_group(v) else v
-            for key, v in td.items()
-        },
-        td.batch_size,
-    )
+    """`own`, for a TensorDict."""
+    return wrap(own(td), td.batch_size, td)
 
 
-def any_true(flag: Tensor) -> bool:
-    """`flag.any()`, which costs eight times as much on a single element."""
-    return bool(flag.item() if flag.numel() == 1 else flag.any())
+@cache
+def _constant(value: bool, size: torch.Size) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((*size, 1), value, device="cpu")
+
+
+def flag(value: bool, size: torch.Size) -> Tensor:
+    """A shared `[*size, 1]` of one value. Making three flags a step would cost as much as CartPole."""
+    if _constant(value, size)._version:  # Someone has written into it.
+        _constant.cache_clear()
+    return _constant(value, size)
+
+
+def any_true(flags: Tensor) -> bool:
+    """`flags.any()`, which costs eight times as much on a single element."""
+    return bool(flags.item() if flags.numel() == 1 else flags.any())
 
 
 def objects(values: Sequence[Any], dims: int = 1) -> NonTensorStack:
@@ -93,8 +109,14 @@ def _blank(like: Any) -> Any:
 
 def stack(tds: Sequence[TensorDict], dim: int) -> TensorDict:
     """Stack along `dim`. Where a key is absent it is filled with NaN, 0 or None, by its type."""
-    rows = [dict(td.items()) for td in tds]
-    seen: dict[str, Any] = {}
+    size = list(tds[0].batch_size)
+    size.insert(dim, len(tds))
+    return wrap(stack_entries([dict(td.items()) for td in tds], dim), torch.Size(size), tds[-1])
+
+
+def stack_entries(rows: Sequence[Entries], dim: int) -> Entries:
+    """`stack`, for entries."""
+    seen: Entries = {}
     for row in rows:
         seen.update(row)
     out = {}
@@ -116,9 +138,7 @@ def stack(tds: Sequence[TensorDict], dim: int) -> TensorDict:
                     f"The values of {key!r} cannot be stacked: {error}. Give them one shape, or "
                     "store them as tensordict.NonTensorData."
                 ) from error
-    size = list(tds[0].batch_size)
-    size.insert(dim, len(tds))
-    return rebuilt(tds[-1], out, size)
+    return out
 
 
 def gather(tds: Sequence[TensorDict], index: Tensor, *, consume: bool = True) -> TensorDict:
@@ -143,7 +163,7 @@ def gather(tds: Sequence[TensorDict], index: Tensor, *, consume: bool = True) ->
             cells = [cell for v, n in pairs for cell in _cells(v, n)]
             taken = set() if consume else set(range(len(cells)))
             out[key] = _pick(cells, index.tolist(), taken)
-    return rebuilt(tds[-1], out, index.shape)
+    return wrap(out, index.shape, tds[-1])
 
 
 def concatenate(tds: Sequence[TensorDict]) -> TensorDict:
@@ -172,7 +192,7 @@ def _choose(rows: Any, new: Any, old: Any) -> Any:
     return [_choose(*three) for three in zip(rows, new, old, strict=True)]
 
 
-def where(rows: Tensor, new: TensorDict, *olds: Mapping[str, Any]) -> TensorDict:
+def where(rows: Tensor, new: Entries, *olds: Mapping[str, Any]) -> Entries:
     """The entries of `new` in the chosen rows, and elsewhere of the first old that has them."""
     out = {}
     for key, value in new.items():
@@ -183,10 +203,11 @@ def where(rows: Tensor, new: TensorDict, *olds: Mapping[str, Any]) -> TensorDict
                 'Reset every row first, by calling reset() without "_reset".'
             )
         if is_group(value):
-            out[key] = where(rows, value, *(dict(old.items()) for old in found))
+            inner = where(rows, *(dict(group.items()) for group in (value, *found)))
+            out[key] = wrap(inner, value.batch_size, value)
         elif isinstance(value, Tensor):
             mask = rows.reshape(*rows.shape, *[1] * (value.ndim - rows.ndim))
             out[key] = torch.where(mask.to(value.device), value, found[0])
         else:
             out[key] = objects(_choose(rows.tolist(), value.tolist(), found[0].tolist()), rows.ndim)
-    return rebuilt(new, out, new.batch_size)
+    return out

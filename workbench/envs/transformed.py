@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EnvBase
+from workbench.envs.base import EntriesEnv, EnvBase
 from workbench.envs.graph import TransformGraph
-from workbench.envs.records import FLAGS, REWARDS, path
+from workbench.envs.records import FLAGS, REWARDS, Entries, path, wrap
 from workbench.envs.seeding import derive
 from workbench.envs.specs import Composite
 from workbench.envs.terms import RewardTerm
 from workbench.envs.transform import Transform
-from workbench.envs.view import Entries, lookup
+from workbench.envs.view import lookup
 
 STATE_VERSION = 1
 # Holds the base env's own values of entries that a transform changed and cannot change back.
 INNER = "_inner"
 
 
-class TransformedEnv(EnvBase):
+class TransformedEnv(EntriesEnv):
     """An env whose outputs go forward through transforms, and whose inputs go back through them.
 
     Attributes that it lacks are looked up on the base env.
@@ -102,40 +102,34 @@ class TransformedEnv(EnvBase):
         return spec
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
-        rows = None
+        given, rows, size = None, None, self.batch_size
         if td is not None:
-            inner, _ = self.graph.inverse(dict(td.items()), td.batch_size)
-            inner.pop(INNER, None)
-            td = TensorDict(inner, td.batch_size)
-            rows = inner["_reset"].squeeze(-1) if "_reset" in inner else None
-        out = self.base_env._first(td)
-        inner, size = dict(out.items()), out.batch_size
-        return self._outer(
-            inner, self.graph.forward(inner, size, None, rows, self.concurrent), size
-        )
+            size = td.batch_size
+            given, _ = self.graph.inverse(dict(td.items()), size)
+            given.pop(INNER, None)
+            rows = given["_reset"].squeeze(-1) if "_reset" in given else None
+        inner, size = self.base_env._first(given, size)
+        outer = self.graph.forward(inner, size, None, rows, self.concurrent)
+        return wrap(self._with_inner(inner, outer, size), size)
 
-    def _step(self, td: TensorDict) -> TensorDict:
-        size, root = td.batch_size, dict(td.items())
+    def _transition(self, root: Entries, size: torch.Size) -> Entries:
         given, roots = self.graph.inverse(root, size)
         if INNER in given:
             given = given | dict(given[INNER].items())
             del given[INNER]
-        inner = dict(
-            self.base_env._outcome(td if given is root else TensorDict(given, size)).items()
-        )
+        inner = self.base_env._outcome(given, size)
         for key in self._term_keys:
             if lookup(inner, key) is not None:
                 raise ValueError(f"The base env also writes {key}. Give the term another name.")
-        return self._outer(
-            inner, self.graph.forward(inner, size, roots, None, self.concurrent), size
-        )
+        outer = self.graph.forward(inner, size, roots, None, self.concurrent)
+        return self._with_inner(inner, outer, size)
 
-    def _outer(self, inner: Entries, outer: Entries, size: torch.Size) -> TensorDict:
+    def _with_inner(self, inner: Entries, outer: Entries, size: torch.Size) -> Entries:
         if not self.base_env._reads_only_action:  # It may keep its state in the TensorDict.
             changed = {key: value for key, value in inner.items() if key in self._one_way}
             if changed:
-                outer[INNER] = TensorDict(changed, size)
-        return TensorDict(outer, size)
+                outer[INNER] = wrap(changed, size)
+        return outer
 
     def bind(self, policy: Any) -> None:
         self.base_env.bind(policy)
@@ -187,7 +181,7 @@ class TransformedEnv(EnvBase):
         return getattr(self.base_env, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        own = name[0] == "_" or name in vars(self) or hasattr(type(self), name)
         if not own and "graph" in vars(self) and hasattr(self.base_env, name):
             setattr(self.base_env, name, value)  # Here it would only hide the base env's.
         else:

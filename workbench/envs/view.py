@@ -8,10 +8,7 @@ from tensordict import TensorDict
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from workbench.envs.records import Key, cloned, is_group, path, rebuilt
-
-# The top level of a TensorDict. The groups in it are shared, so they are copied before a change.
-Entries = dict[str, Any]
+from workbench.envs.records import Entries, Key, cloned, is_group, path, wrap
 
 
 def lookup(data: Entries, key: Key) -> Any:
@@ -31,7 +28,7 @@ def put(data: Entries, key: Key, value: Any, batch_size: torch.Size) -> None:
         size = batch_size if group is None else group.batch_size
         inner = {} if group is None else dict(group.items())
         put(inner, key[1] if len(key) == 2 else key[1:], value, size)
-        key, value = key[0], rebuilt(group, inner, size) if inner else None
+        key, value = key[0], wrap(inner, size, group) if inner else None
     if value is None:
         data.pop(key, None)
     else:
@@ -74,7 +71,9 @@ class View:
         """The entry as it is stored, or None. It must not be changed in place."""
         if type(key) is tuple and len(key) == 1:
             key = key[0]
-        if not (_within(key, self._access.reads) or _within(key, self.written)):
+        if key not in self._access.reads and not (
+            _within(key, self._access.reads) or _within(key, self.written)
+        ):
             raise LookupError(f"it read {key!r}, which is not in its {self._access.read_by}")
         return lookup(self._data, key)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from workbench.chat.rollouts import episodes as chat_episodes
 from workbench.envs.base import EnvBase, act, session
-from workbench.envs.records import any_true, concatenate, stack
+from workbench.envs.records import concatenate
 
 TRAJECTORY = ("collector", "traj_ids")
 
@@ -102,22 +102,15 @@ class Loop:
         env, td, self.td = self.env, self.td, None
         if td is None:
             td, self.ids, self.unfinished = env.reset(), self._new_ids(self.rows), {}
-        steps, ids = [], []
-        while len(steps) != most:
-            td = env.step(self._act(td))
-            steps.append(td)
-            ids.append(self.ids)
-            done = td.get("next").get("done")
-            td = env.advance(td)
-            if any_true(done):
-                ended = done.flatten().cpu()
-                self.ids = self.ids.masked_scatter(ended, self._new_ids(int(ended.sum())))
-                if stop_at_end:
-                    break
-        batch = stack(steps, len(env.batch_size))
-        batch.set(TRAJECTORY, torch.stack(ids, 1).reshape(batch.batch_size))
-        self.td = td
-        return batch
+        batch = env._run_together(td, self._act, most, stop_at_end)
+        ended = batch["next", "done"].reshape(self.rows, -1).cpu()
+        # The ids that rows take when they start again, given out in the order of time.
+        fresh = torch.full(ended.shape[::-1], -1).masked_scatter(
+            ended.T, self._new_ids(int(ended.sum()))
+        )
+        ids = torch.cat([self.ids[None], fresh]).cummax(0).values.T
+        self.ids, self.td = ids[:, -1], env.advance(batch[..., -1])
+        return batch.set(TRAJECTORY, ids[:, :-1].reshape(batch.batch_size).clone())
 
     def _finish_some(self) -> None:
         if not self.env.batch_locked:

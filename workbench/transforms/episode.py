@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from workbench.envs.records import Key, any_true
+from workbench.envs.records import Key
 from workbench.envs.specs import Bounded, Composite, Unbounded
 from workbench.envs.transform import Transform
 from workbench.envs.view import View
@@ -25,8 +25,11 @@ class StepCounter(Transform):
 
     def step(self, root: View, td: View) -> None:
         td[self.key] = count = _carried(root, self.key) + 1
-        if self.max_steps is not None and any_true(over := count >= self.max_steps):
-            td["truncated"] = td["truncated"] | over.to(td["truncated"].device)
+        if (
+            self.max_steps
+            and (count if count.numel() == 1 else count.max()).item() >= self.max_steps
+        ):
+            td["truncated"] |= (count >= self.max_steps).to(td["truncated"].device)
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         spec[self.key] = Bounded(0, self.max_steps or 2**53, 1, torch.int64)
