@@ -1,4 +1,4 @@
-# conda env create -f environment.yml && conda activate workbench && pip install -e .
+# conda env create -f environment.yml && conda activate workbench
 name: workbench
 channels:
   - conda-forge
@@ -14,7 +14,6 @@ dependencies:
   - scikit-build-core>=1.0
   # To run the package.
   - pytorch>=2.13
-  - tensordict>=0.15,<0.16
   - transformers>=5.16,<6
   - jinja2>=3.1
   - lazy-loader>=0.4
@@ -29,3 +28,6 @@ dependencies:
   - jupyterlab>=4.2
   - jupytext>=1.16
   - pandas>=2.2
+  # The package itself, and tensordict, whose conda-forge build is too old.
+  - pip:
+      - -e .

@@ -74,7 +74,8 @@ def test_train_reports_and_saves(capsys):
     assert Path("r/learning_curve.png").read_bytes().startswith(b"\x89PNG")
     assert (
         run(
-            "eval held.jsonl --model r/model --baseline model --reward rewards.py:half --max-new-tokens 4"
+            "eval held.jsonl --model r/model --baseline model "
+            "--reward rewards.py:half --max-new-tokens 4"
         )
         == 0
     )
