@@ -10,7 +10,7 @@
 namespace workbench {
 
 // A write appends, and what it replaces becomes a hole. When the block is full, the live records
-// move to a new one with a quarter to spare, so a write costs amortised time in its own size.
+// move to a new one with an eighth to spare, so a write costs amortised time in its own size.
 class Arena {
  public:
   explicit Arena(std::size_t cells) : cells_(cells) {}
@@ -68,7 +68,7 @@ class Arena {
     for (auto cell : replaced) spans[cell] = {};
     std::size_t room = incoming, used = 0;
     for (Span span : spans) room += span.size;
-    room += room / 4;
+    room += room / 8;
     std::unique_ptr<char[]> block(new char[room]);
     for (Span& span : spans) {
       copy(block.get() + used, block_.get() + span.start, span.size);

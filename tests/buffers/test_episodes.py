@@ -47,6 +47,11 @@ def test_episodes_come_back_as_they_went_in(storage, rollout, tmp_path):
     assert_same(batch, episodes[info["index"]])
 
 
+def test_a_rollout_must_be_turned_into_episodes_first(rollout):
+    with pytest.raises(ValueError, match=r"wb\.episodes\(rollout\)"):
+        filled(0, storage=wb.RaggedTokenStorage).extend(rollout)
+
+
 def test_a_sample_gives_the_loss_of_the_episodes(policy, rollout):
     episodes = wb.episodes(rollout).set("advantage", torch.linspace(-1, 2, 6))
     buffer = filled(0, 6, wb.RaggedTokenStorage, wb.GroupSampler(max_age=0), batch_size=None)

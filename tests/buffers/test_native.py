@@ -72,7 +72,7 @@ def test_the_arena_behaves_like_a_dict_and_reuses_its_holes():
         arena.read(index(*model), out)
         assert sizes.tolist() == [len(record) for record in model.values()]
         assert out.tobytes() == b"".join(model.values())
-        assert arena.nbytes <= 1.25 * 20 * 100 + 20 * 16
+        assert arena.nbytes <= 1.125 * 20 * 100 + 20 * 16
 
 
 def test_the_arena_refuses():

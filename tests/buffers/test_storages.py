@@ -34,6 +34,18 @@ def test_every_dtype_and_layout_comes_back_as_it_went_in(storage, tmp_path):
             assert not got.requires_grad
 
 
+@pytest.mark.parametrize("storage", [wb.LazyTensorStorage, wb.LazyMemmapStorage])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_leaf_is_copied_alike_by_one_thread_or_several(storage, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    data, buffer = items(0, 8).set("large", torch.randn(8, 200_000)), filled(0, 5, storage)
+    buffer.extend(data[:3])
+    buffer.extend(list(data[3:4]))
+    buffer.extend(data[4:])
+    assert numbers(buffer[:]) == [5, 6, 7, 3, 4]
+    assert torch.equal(buffer[:]["large"], data["large"][[5, 6, 7, 3, 4]])
+
+
 @every_storage
 def test_tensors_are_copied_in_and_out(storage):
     buffer, data = filled(0, storage=storage), items(1, 5)
@@ -84,8 +96,9 @@ def test_a_shape_is_neither_broadcast_nor_reinterpreted(storage, shape):
 def test_items_keep_their_other_batch_dimensions(storage):
     buffer = filled(0, storage=storage, sampler=wb.PrioritizedSampler())
     buffer.extend(torch.stack([items(0, 3), items(3, 6)]))
-    batch = buffer.sample()
-    assert batch.batch_size == batch["priority_weight"].shape == (4, 3)
+    buffer[:]["tokens"][1][1].zero_()
+    batch = buffer.sample(40)
+    assert batch.batch_size == batch["priority_weight"].shape == (40, 3)
     for row in batch:
         assert numbers(row) == [3 * row["index"][0].item() + t for t in range(3)]
 
@@ -118,7 +131,7 @@ def test_ragged_memory_follows_the_tokens_not_the_longest_row():
     for _ in range(10):
         buffer.extend(data[:50])
         buffer.extend(data[50:])
-        assert 8 * sum(lengths) <= buffer.nbytes <= 1.3 * 8 * sum(lengths)
+        assert 8 * sum(lengths) <= buffer.nbytes <= 1.15 * 8 * sum(lengths)
 
 
 def test_ragged_leaves_may_be_nested_tensors_and_keep_their_dtype():

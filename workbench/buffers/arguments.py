@@ -19,7 +19,7 @@ def as_index(index: Any) -> np.ndarray:
     array = index.numpy(force=True) if isinstance(index, Tensor) else np.asarray(index)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"An index must hold integers, not {array.dtype}.")
-    return array.astype(np.int64, copy=False)
+    return array.astype(np.int64, order="C", copy=False)
 
 
 def as_floats(values: Any) -> np.ndarray:

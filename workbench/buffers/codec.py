@@ -60,7 +60,8 @@ def decode(data: Any, raw: bytes) -> Any:
         return data
     ((kind, content),) = data.items()
     if kind == "tensor":
-        dtype, shape, start, end = getattr(torch, content[0]), *content[1:]
+        name, shape, start, end = content
+        dtype = getattr(torch, name)
         if start == end:
             return torch.empty(0, dtype=dtype).view(shape)
         return torch.frombuffer(bytearray(memoryview(raw)[start:end]), dtype=dtype).view(shape)

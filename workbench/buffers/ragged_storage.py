@@ -43,6 +43,11 @@ class RaggedTokenStorage(LazyTensorStorage):
         return rows
 
     def _prepare(self, rows: Rows, start: int, leaves: dict[Key, Leaf]) -> Commit:
+        if rows.shape and ("tokens", "full") in leaves:
+            raise ValueError(
+                f"Each item has batch size {list(rows.shape)}, but RaggedTokenStorage keeps one "
+                "episode an item. Use buffer.extend(wb.episodes(rollout))."
+            )
         write_rest, ragged = super()._prepare(rows, start, leaves), _ragged(leaves)
         arena = self._arena if self.leaves else native.Arena(self.capacity * len(ragged))
         slots = np.arange(start, start + rows.count) % self.capacity

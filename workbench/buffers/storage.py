@@ -171,5 +171,8 @@ class ListStorage(Storage):
 
 
 def own_copies(values: Any) -> list[Any]:
-    """Copies of the values that are tensors. Other objects are shared."""
-    return [value.detach().clone() if isinstance(value, Tensor) else value for value in values]
+    """Copies of the values that are tensors or lists of them. Other objects are shared."""
+    return [
+        v.detach().clone() if isinstance(v, Tensor) else own_copies(v) if type(v) is list else v
+        for v in values
+    ]

@@ -22,8 +22,15 @@ from workbench.buffers.storage import Commit, Leaf, Storage, own_copies
 @dataclass
 class _Blocks:
     tensors: dict[Key, Tensor] = field(default_factory=dict)
-    arrays: list[np.ndarray] = field(default_factory=list)  # the same memory, for the extension
+    arrays: dict[Key, np.ndarray] = field(default_factory=dict)  # the same memory, if on the CPU
     objects: dict[Key, dict[int, Any]] = field(default_factory=dict)
+
+
+def _worth_threads(nbytes: int) -> bool:
+    """Whether torch should make this copy. A large one is bound by a core's share of the memory
+    bandwidth, and threads of our own would compete with torch's, which spin between operations.
+    """
+    return nbytes >= 1 << 19 and torch.get_num_threads() > 1
 
 
 class LazyTensorStorage(Storage):
@@ -52,15 +59,17 @@ class LazyTensorStorage(Storage):
     def read(self, index: np.ndarray) -> Rows:
         blocks, count = self._blocks, len(index)
         columns: dict[Key, Column] = {}
-        if self._native:
-            outs = [np.empty((count, *array.shape[1:]), array.dtype) for array in blocks.arrays]
-            native.gather(blocks.arrays, self.capacity, index, outs)
-            for (key, block), out in zip(blocks.tensors.items(), outs, strict=True):
-                tensor = torch.from_numpy(out)
-                columns[key] = tensor if tensor.dtype is block.dtype else tensor.view(block.dtype)
-        else:
-            slots = torch.tensor(index, device=self._device)
-            columns = {key: block.index_select(0, slots) for key, block in blocks.tensors.items()}
+        arrays, outs = [], []
+        for key, block in blocks.tensors.items():
+            array = blocks.arrays.get(key)
+            if array is None or _worth_threads(array.nbytes // self.capacity * count):
+                columns[key] = block.index_select(0, torch.from_numpy(index).to(self._device))
+            else:
+                arrays.append(array)
+                outs.append(np.empty((count, *array.shape[1:]), array.dtype))
+                out = torch.from_numpy(outs[-1])
+                columns[key] = out if out.dtype is block.dtype else out.view(block.dtype)
+        native.gather(arrays, self.capacity, index, outs)
         for key, objects in blocks.objects.items():
             columns[key] = own_copies(objects[slot] for slot in index.tolist())
         return Rows(count, self.shape, columns)
@@ -68,24 +77,24 @@ class LazyTensorStorage(Storage):
     def _prepare(self, rows: Rows, start: int, leaves: dict[Key, Leaf]) -> Commit:
         blocks = self._blocks if self.leaves else self._lay_out(leaves)
         objects = {key: own_copies(rows.columns[key]) for key in blocks.objects}
-        columns = [rows.columns[key] for key in blocks.tensors]
-        if self._native:
-            pieces = [
-                [as_array(c)] if isinstance(c, Tensor) else list(map(as_array, c)) for c in columns
-            ]
-        else:
-            stacked = [
-                (c if isinstance(c, Tensor) else torch.stack(c)).to(self._device) for c in columns
-            ]
+        arrays, pieces, by_torch = [], [], []
+        for key, block in blocks.tensors.items():
+            column, array = rows.columns[key], blocks.arrays.get(key)
+            if not isinstance(column, Tensor) and array is None:
+                column = torch.stack(column)
+            if isinstance(column, Tensor) and (array is None or _worth_threads(column.nbytes)):
+                by_torch.append((block, column.to(self._device)))
+            else:
+                arrays.append(blocks.arrays[key])
+                pieces.append([*map(as_array, [column] if isinstance(column, Tensor) else column)])
 
         def commit() -> None:
-            if self._native:
-                native.write(blocks.arrays, self.capacity, start, rows.count, pieces)
-            else:
-                first = min(rows.count, self.capacity - start)
-                for block, tensor in zip(blocks.tensors.values(), stacked, strict=True):
-                    block[start : start + first] = tensor[:first]
-                    block[: rows.count - first] = tensor[first:]
+            native.write(arrays, self.capacity, start, rows.count, pieces)
+            for block, tensor in by_torch:
+                if (first := self.capacity - start) < rows.count:
+                    block[start:], block[: rows.count - first] = tensor[:first], tensor[first:]
+                else:
+                    block[start : start + rows.count] = tensor
             for key, values in objects.items():
                 for at, value in enumerate(values, start):
                     blocks.objects[key][at % self.capacity] = value
@@ -105,7 +114,7 @@ class LazyTensorStorage(Storage):
                 block = self._allocate(size).view(dtype) if size else torch.empty(0, dtype=dtype)
                 blocks.tensors[key] = block.view(self.capacity, *shape).to(self._device)
         if self._native:
-            blocks.arrays = [as_array(block) for block in blocks.tensors.values()]
+            blocks.arrays = {key: as_array(block) for key, block in blocks.tensors.items()}
         return blocks
 
     def _allocate(self, size: int) -> Tensor:
