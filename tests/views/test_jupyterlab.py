@@ -175,11 +175,9 @@ def test_the_playground_takes_a_typed_prompt(lab):
 
 def test_ten_thousand_tokens_are_all_there_and_can_be_recoloured(lab):
     long = output(lab, "long")
-    start = time.perf_counter()
     long.get_by_role("button", name="entropy").click()
     expect(long.locator(".end")).to_contain_text("entropy (nats)")
     long.locator(".on").last.hover()
-    print(f"Recolouring and hovering took {time.perf_counter() - start:.2f} s")
     expect(long.locator(".on")).to_have_count(10_001)
     assert long.bounding_box()["height"] < 1000  # It scrolls within its own box.
 

@@ -2,9 +2,12 @@ import shutil
 
 import pytest
 from bs4 import BeautifulSoup
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import workbench as wb
 from tests.tasks.scripted import Scripted
+from tests.tiny import tiny_policy
 from tests.views.runs import made_up, with_rollouts
 
 
@@ -67,3 +70,26 @@ def test_the_playground_survives_a_prompt_that_is_too_long():
     box.value = "x" * 200
     bar.children[0].click()
     assert "no room for a reply" in output.value and not bar.children[0].disabled
+
+
+def test_the_dashboard_draws_the_last_step_of_an_interrupted_cell(monkeypatch):
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    drawn = []
+    monkeypatch.setattr(shell, "kernel", None, raising=False)
+    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **_: drawn.append(data))
+    monkeypatch.setattr("workbench.views.dashboard._PATIENCE", 1e9)
+    shell.push({"dashboard": wb.Dashboard(), "run": made_up([0.0])})
+    cell = "for step in (2, 3, 4):\n run.metrics.append({'step': step}); dashboard(run)\n"
+    try:
+        shell.run_cell(cell + "raise KeyboardInterrupt")
+        shell.run_cell("pass")
+    finally:
+        InteractiveShell.clear_instance()
+    assert [data["text/plain"].split(",")[0] for data in drawn] == ["2 steps", "4 steps"]
+
+
+def test_a_trained_run_s_folder_can_be_coloured_by_kl(tmp_path):
+    env = wb.ChatEnv(["a"], 4, 1).append_transform(wb.Reward(lambda response: len(set(response))))
+    wb.GRPOTrainer(tiny_policy(), env, out=tmp_path, kl=0.1, lr=0.1).train(2, progress=False)
+    page = BeautifulSoup(wb.browse(tmp_path, "kl", display=False).html, "html.parser")
+    assert any(span["style"].endswith(",0.60)") for span in page.select(".on"))

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from workbench.chat.ragged import has
 from workbench.training.run import Run
@@ -61,12 +62,9 @@ def browse(
     def draw(color: Color) -> View:
         batch = batch_at(steps[slider.index])
         groups = members(batch)
-        means = {name: float(batch["reward"][rows].nanmean()) for name, rows in groups.items()}
-        offer(group, [f"{name} (mean reward {mean:.2f})" for name, mean in means.items()])
+        offer(group, [_label(f"{name}", batch["reward"][rows]) for name, rows in groups.items()])
         rows = list(groups.values())[group.index]
-        offer(
-            sample, ["all", *(f"#{row} (reward {float(batch['reward'][row]):.3g})" for row in rows)]
-        )
+        offer(sample, ["all", *(_label(f"#{row}", batch["reward"][row]) for row in rows)])
         chosen = [rows[sample.index - 1]] if sample.index else rows
         return token_view(batch, chosen, color, f"Step {steps[slider.index]}")
 
@@ -103,3 +101,8 @@ def browse(
     if display:
         opening.display()
     return opening
+
+
+def _label(name: str, rewards: Tensor) -> str:
+    mean = rewards.nanmean()
+    return name if mean.isnan() else f"{name} ({'mean ' * rewards.ndim}reward {mean:.3g})"

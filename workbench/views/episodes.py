@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -105,7 +105,7 @@ def flatten(rollout: TensorDictBase) -> TensorDictBase:
             "This TensorDict has no rows with ('tokens', 'full'). Pass a rollout of a ChatEnv, or "
             "what a language-model policy returns."
         )
-    batch = episodes(rollout)
+    batch: Any = episodes(rollout)
     batch = batch.copy() if batch.ndim else torch.stack([batch])
     if "advantage" not in batch:
         batch["advantage"] = group_advantages(batch["reward"].flatten(), group=batch["group"])

@@ -21,8 +21,9 @@ _STYLE = """
 .wb .card{border:1px solid #8884;border-radius:8px;margin:8px 0;overflow:hidden}
 .wb .card>.bar{margin:0;padding:5px 12px;background:#8881}
 .wb .line{display:flex;gap:12px;align-items:baseline;padding:4px 12px;border-top:1px solid #8883}
-.wb .side{flex:0 0 96px;font-size:12px;font-variant-numeric:tabular-nums;white-space:nowrap}
-.wb .facts{flex:0 1 auto;max-width:30%;font-size:12px;text-align:right}
+.wb .side{flex:0 0 auto;min-width:112px;font-size:12px;white-space:nowrap}
+.wb .facts{flex:0 1 auto;max-width:25%;font-size:12px;text-align:right;
+ white-space:pre-line;overflow-wrap:anywhere}
 .wb .text{flex:1;min-width:0;max-height:32em;overflow-y:auto;white-space:pre-wrap;
  overflow-wrap:anywhere;font:13px/1.75 var(--jp-code-font-family,ui-monospace,monospace)}
 .wb .text span{padding:2px 0;border-radius:3px;color:color-mix(in srgb,currentColor 62%,#0000)}

@@ -74,7 +74,11 @@ def playground(
     view = View(*answer(last["content"], temperature))
     box = widgets.Textarea(last["content"], rows=2, layout={"width": "auto", "max_width": "1000px"})
     slider = widgets.FloatSlider(
-        temperature, max=max(2.0, temperature), step=0.05, description="Temperature"
+        temperature,
+        max=max(2.0, temperature),
+        step=0.05,
+        description="Temperature",
+        style={"description_width": "100px"},
     )
     button = widgets.Button(description="Generate", button_style="primary")
     button.on_click(generate)

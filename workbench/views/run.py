@@ -58,7 +58,7 @@ def headline(run: "Run") -> list[str]:
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted names."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in config.items():
         nested = isinstance(value, Mapping)
         settings |= flat(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

@@ -126,7 +126,7 @@ def _cards(episodes: list[Episode], color: Color, scale: Scale, max_tokens: int)
             side = f'<span class="dim">#{episode.index}</span>'
             if not math.isnan(episode.reward):
                 side += f"&ensp;reward <b>{episode.reward:.3g}</b>"
-            parts.append(line(side, text, " · ".join(_facts(episode))))
+            parts.append(line(side, text, "\n".join(_facts(episode))))
         parts.append("</div>")
     return "".join(parts)
 
@@ -222,11 +222,7 @@ def _group_facts(episode: Episode) -> list[str]:
 
 
 def _facts(episode: Episode) -> list[str]:
-    facts = [
-        f"{name} {value:.3g}" for name, value in episode.terms.items() if len(episode.terms) > 1
-    ]
-    facts += ["cut off"] * episode.truncated
-    return [
-        *facts,
-        "not scored" if math.isnan(episode.reward) else f"advantage {episode.advantage:+.2f}",
-    ]
+    verdict = "not scored" if math.isnan(episode.reward) else f"advantage {episode.advantage:+.2f}"
+    terms = episode.terms if len(episode.terms) > 1 else {}
+    named = [f"{name} {'–' if math.isnan(v) else format(v, '.3g')}" for name, v in terms.items()]
+    return [verdict, *named] + ["cut off"] * episode.truncated
