@@ -63,28 +63,44 @@ def build(side, kind, make):
     return make(side)
 
 
-def time_rollouts(benchmark, env, policy=None):
-    try:
-        with torch.no_grad():
-            env.rollout(60, policy, break_when_any_done=False)
-            run = partial(env.rollout, STEPS, policy, break_when_any_done=False)
-            assert benchmark.pedantic(run, rounds=3).shape[-1] == STEPS
-    finally:
+@pytest.fixture(scope="module")
+def envs():
+    """Builds each env once, as workers are slow to start. An idle one uses no processor."""
+    built = {}
+
+    def get(*key):
+        if key not in built:
+            built[key] = build(*key)
+        return built[key]
+
+    yield get
+    for env in built.values():
         env.close()
 
 
+def time_rollouts(benchmark, env, policy=None):
+    with torch.no_grad():
+        env.rollout(60, policy, break_when_any_done=False)
+        run = partial(env.rollout, STEPS, policy, break_when_any_done=False)
+        rounds = 3 if env.batch_size else 11
+        assert benchmark.pedantic(run, rounds=rounds).shape[-1] == STEPS
+
+
 @pytest.mark.parametrize("side", SIDES)
-@pytest.mark.parametrize("acting", ["random", "policy"])
+@pytest.mark.parametrize("acting", ["random", "greedy policy", "sampling policy"])
 @pytest.mark.parametrize("kind", ["simple", "transformed", "serial", "parallel"])
-def test_cartpole(benchmark, kind, acting, side):
+def test_cartpole(benchmark, envs, kind, acting, side):
     benchmark.group = f"envs: CartPole {kind}, {acting}"
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2))
 
     def policy(td):
-        return td.set("action", torch.multinomial(net(td["observation"]).softmax(-1), 1)[..., 0])
+        logits = net(td["observation"])
+        if acting == "greedy policy":
+            return td.set("action", logits.argmax(-1))
+        return td.set("action", torch.multinomial(logits.softmax(-1), 1)[..., 0])
 
-    time_rollouts(benchmark, build(side, kind, cartpole), policy if acting == "policy" else None)
+    time_rollouts(benchmark, envs(side, kind, cartpole), None if acting == "random" else policy)
 
 
 @pytest.mark.parametrize("side", ["floor"])
@@ -104,9 +120,9 @@ def test_bare_gymnasium(benchmark, side):
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("kind", ["single", "serial", "parallel"])
-def test_non_tensor(benchmark, kind, side):
+def test_non_tensor(benchmark, envs, kind, side):
     benchmark.group = f"envs: text {kind}"
-    time_rollouts(benchmark, build(side, kind, text_env))
+    time_rollouts(benchmark, envs(side, kind, text_env))
 
 
 @pytest.mark.parametrize("side", SIDES)

@@ -131,6 +131,7 @@ class Returns(Counter):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: type("Env", (wb.EnvBase,), {"step": None}), "Name it _step"),
         (lambda: Counter().rollout(0), "at least 1, not 0"),
         (lambda: Counter().rollout(2.5), "at least 1, not 2.5"),
         (lambda: Counter().rollout(constant(0)), "policy by name"),

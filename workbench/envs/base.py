@@ -14,7 +14,7 @@ from workbench.envs.records import (
     REWARDS,
     Entries,
     any_true,
-    flag,
+    constant,
     gather,
     is_group,
     own,
@@ -58,6 +58,11 @@ class EnvBase(Seeded):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        for name in vars(cls).keys() & {"reset", "step"}:
+            raise TypeError(
+                f"{cls.__name__} defines {name}, which rollouts would not call. Name it _{name}: "
+                "it takes and returns a TensorDict. Wrap a Gymnasium env in wb.GymEnv."
+            )
         if "_complete" not in vars(cls) and vars(cls).keys() & {"_reset", "_step"}:
             cls._complete = cls._reads_only_action = False
 
@@ -186,7 +191,7 @@ class EnvBase(Seeded):
                 # Such as a policy's memory, which starts from zero.
                 new = new | dict(wrap(others, size).apply(torch.zeros_like).items())
             out = where(done.squeeze(-1), {k: v for k, v in new.items() if k not in FLAGS}, kept)
-            out |= dict.fromkeys(FLAGS, flag(False, size).to(done.device))
+            out |= dict.fromkeys(FLAGS, constant(False, size).to(done.device))
         self._last = out if self.batch_locked else None
         return carried({}, out), size
 
@@ -234,7 +239,7 @@ class EnvBase(Seeded):
         roots, outcomes = [], []
         while True:
             root = dict(act(policy, wrap(root, size)).items())
-            self._last = outcome = self._outcome(root, size)
+            outcome = self._outcome(root, size)
             if "next" in root:
                 outcome = dict(root.pop("next").items()) | outcome
             roots.append(root)
@@ -242,6 +247,7 @@ class EnvBase(Seeded):
             if len(roots) == max_steps or (stop_at_end and any_true(outcome["done"])):
                 break
             root, _ = self._following(root, outcome, size)
+        self._last = outcome
         dim, size = len(size), torch.Size([*size, len(roots)])
         return wrap(
             stack_entries(roots, dim) | {"next": wrap(stack_entries(outcomes, dim), size)}, size

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from workbench.envs.base import EntriesEnv
-from workbench.envs.records import FLAGS, Entries, flag, own, where, wrap
+from workbench.envs.records import FLAGS, Entries, constant, own, where, wrap
 from workbench.envs.seeding import derive
 from workbench.envs.specs import Composite, Unbounded
 
@@ -92,14 +92,14 @@ class GymEnv(EntriesEnv):
 
     def _flagged(self, entries: Entries, terminated: Any, truncated: Any) -> Entries:
         size = self.batch_size
-        if isinstance(terminated, np.ndarray) and size:
+        if self._vector and isinstance(terminated, np.ndarray):
             flags = np.array([terminated | truncated, terminated, truncated], bool)[..., None]
             entries.update(zip(FLAGS, map(torch.from_numpy, flags), strict=True))
         elif terminated or truncated:
             said = True, terminated, truncated
-            entries.update(zip(FLAGS, (flag(bool(each), size) for each in said), strict=True))
+            entries.update(zip(FLAGS, (constant(bool(each), size) for each in said), strict=True))
         else:
-            entries["done"] = entries["terminated"] = entries["truncated"] = flag(False, size)
+            entries["done"] = entries["terminated"] = entries["truncated"] = constant(False, size)
         return entries
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
@@ -128,7 +128,10 @@ class GymEnv(EntriesEnv):
         entries = self._entries(observation, info)
         if self._same_step:
             entries = self._with_final(entries, terminated | truncated, info)
-        entries["reward"] = torch.from_numpy(np.array(reward, np.float32).reshape(*size, 1))
+        if type(reward) in (int, float) and reward in (-1, 0, 1):  # As in most discrete tasks.
+            entries["reward"] = constant(float(reward), size)
+        else:
+            entries["reward"] = torch.from_numpy(np.array(reward, np.float32).reshape(*size, 1))
         return self._flagged(entries, terminated, truncated)
 
     def _with_final(self, entries: dict[str, Any], ended: Any, info: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from workbench.envs.records import Entries, flag, own
+from workbench.envs.records import Entries, constant, own
 
 
 def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entries:
@@ -46,7 +46,7 @@ def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entr
     if terminated is not None and truncated is not None:
         done = terminated | truncated
     else:
-        never = flag(False, size)
+        never = constant(False, size)
         done = next(each for each in (terminated, truncated, never) if each is not None)
         never = never if done.is_cpu else never.to(done.device)
         terminated, truncated = (

@@ -1,7 +1,7 @@
 """Copy, stack and merge the TensorDicts that envs pass around, non-tensor leaves included."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -74,17 +74,20 @@ def cloned(td: TensorDict) -> TensorDict:
     return wrap(own(td), td.batch_size, td)
 
 
-@cache
-def _constant(value: bool, size: torch.Size) -> Tensor:
+@lru_cache(maxsize=4096, typed=True)
+def _constant(value: float, size: torch.Size) -> Tensor:
+    dtype = torch.float32 if isinstance(value, float) else None
     with torch.inference_mode(False):
-        return torch.full((*size, 1), value, device="cpu")
+        return torch.full((*size, 1), value, dtype=dtype, device="cpu")
 
 
-def flag(value: bool, size: torch.Size) -> Tensor:
-    """A shared `[*size, 1]` of one value. Making three flags a step would cost as much as CartPole."""
-    if _constant(value, size)._version:  # Someone has written into it.
+def constant(value: float, size: torch.Size) -> Tensor:
+    """A shared `[*size, 1]` of a bool, int or float. It spares making a tensor at each step."""
+    tensor = _constant(value, size)
+    if tensor._version:  # Someone has written into it.
         _constant.cache_clear()
-    return _constant(value, size)
+        return _constant(value, size)
+    return tensor
 
 
 def any_true(flags: Tensor) -> bool:

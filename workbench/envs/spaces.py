@@ -75,6 +75,8 @@ def writer(space: Any, batch_size: Sequence[int]) -> Callable[[Any], Any]:
     single = isinstance(space, spaces.Discrete) and not batch_size
 
     def write(action: Any) -> Any:
+        if single and type(action) is torch.Tensor and type(index := action.tolist()) is int:
+            return index
         if not isinstance(action, torch.Tensor) or not (
             action.shape == shape
             or (

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from workbench.envs.base import EntriesEnv, EnvBase
 from workbench.envs.graph import TransformGraph
-from workbench.envs.records import FLAGS, REWARDS, Entries, path, wrap
+from workbench.envs.records import FLAGS, REWARDS, Entries, own, path, wrap
 from workbench.envs.seeding import derive
 from workbench.envs.specs import Composite
 from workbench.envs.terms import RewardTerm
@@ -110,7 +110,8 @@ class TransformedEnv(EntriesEnv):
             rows = given["_reset"].squeeze(-1) if "_reset" in given else None
         inner, size = self.base_env._first(given, size)
         outer = self.graph.forward(inner, size, None, rows, self.concurrent)
-        return wrap(self._with_inner(inner, outer, size), size)
+        outer = self._with_inner(inner, outer, size)
+        return wrap(outer if self._complete else own(outer), size)
 
     def _transition(self, root: Entries, size: torch.Size) -> Entries:
         given, roots = self.graph.inverse(root, size)
@@ -181,8 +182,8 @@ class TransformedEnv(EntriesEnv):
         return getattr(self.base_env, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name[0] == "_" or name in vars(self) or hasattr(type(self), name)
-        if not own and "graph" in vars(self) and hasattr(self.base_env, name):
+        ours = name[0] == "_" or name in vars(self) or hasattr(type(self), name)
+        if not ours and "graph" in vars(self) and hasattr(self.base_env, name):
             setattr(self.base_env, name, value)  # Here it would only hide the base env's.
         else:
             object.__setattr__(self, name, value)

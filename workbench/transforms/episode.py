@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from workbench.envs.records import Key
+from workbench.envs.records import Key, constant
 from workbench.envs.specs import Bounded, Composite, Unbounded
 from workbench.envs.transform import Transform
 from workbench.envs.view import View
@@ -21,14 +21,16 @@ class StepCounter(Transform):
         self.max_steps, self.key = max_steps, key
 
     def reset(self, td: View, rows: Tensor | None) -> None:
-        td[self.key] = torch.zeros(*td.batch_size, 1, dtype=torch.int64)
+        td[self.key] = constant(0, td.batch_size)
 
     def step(self, root: View, td: View) -> None:
-        td[self.key] = count = _carried(root, self.key) + 1
-        if (
-            self.max_steps
-            and (count if count.numel() == 1 else count.max()).item() >= self.max_steps
-        ):
+        count = _carried(root, self.key)
+        if count.numel() == 1:
+            count = constant(highest := int(count.item()) + 1, td.batch_size)
+        else:
+            highest = int((count := count + 1).max())
+        td[self.key] = count
+        if self.max_steps and highest >= self.max_steps:
             td["truncated"] |= (count >= self.max_steps).to(td["truncated"].device)
 
     def transform_observation_spec(self, spec: Composite) -> Composite:

@@ -89,7 +89,8 @@ def graph_html(graph: TransformGraph) -> str:
             shapes.append(
                 f'<path d="M{corners[j][0] + _WIDTH} {start}H{x - _GAP_X}C{bend} {start} '
                 f'{bend - 6} {end} {x - 6} {end}H{x - 1}m-6 -4l6 4l-6 4" fill="none" '
-                f'stroke="#888" stroke-width="1.5"><title>{escape(nodes[i].after[j])}</title></path>'
+                f'stroke="#888" stroke-width="1.5">'
+                f"<title>{escape(nodes[i].after[j])}</title></path>"
             )
         shapes.append(f'<g transform="translate({x} {y})">{_box(nodes[i], graph.seconds)}</g>')
     width = max(x for x, _ in corners.values()) + _WIDTH + 1
