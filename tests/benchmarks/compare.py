@@ -141,7 +141,7 @@ class Checkout:
         if not (self.tree / "tests" / "benchmarks").is_dir():
             raise ComparisonError(f"{commit[:8]} has no tests/benchmarks. Choose a later commit.")
         if (self.tree / "native").is_dir():
-            self._build(folder)
+            self._build(commit, folder.parent)
 
         # An editable install outranks sys.path, and would have both commits time the working
         # tree. A bare environment that lists our packages' folders does not run its import hook.
@@ -152,12 +152,18 @@ class Checkout:
         paths = "\n".join([str(self.tree), *site.getsitepackages()])
         Path(where.decode().strip(), "compare.pth").write_text(paths, encoding="utf-8")
 
-    def _build(self, folder):
-        options = ["--no-deps", "--wheel-dir", folder]
-        if all(map(importlib.util.find_spec, ("scikit_build_core", "pybind11"))):
-            options.append("--no-build-isolation")
-        call(sys.executable, "-m", "pip", "wheel", *options, self.tree)
-        zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(self.tree)
+    def _build(self, commit, cache):
+        # Two commits with the same C++ and the same build settings share one build.
+        sources = call("git", "rev-parse", f"{commit}:native", f"{commit}:pyproject.toml")
+        wheels = cache / "-".join(name[:12] for name in sources.decode().split())
+        if not wheels.exists():
+            options = ["--no-deps", "--wheel-dir", wheels]
+            if all(map(importlib.util.find_spec, ("scikit_build_core", "pybind11"))):
+                options.append("--no-build-isolation")
+            call(sys.executable, "-m", "pip", "wheel", *options, self.tree)
+        with zipfile.ZipFile(next(wheels.glob("*.whl"))) as wheel:
+            extensions = [name for name in wheel.namelist() if name.endswith((".so", ".pyd"))]
+            wheel.extractall(self.tree, extensions)
 
     def __call__(self, names):
         """Each benchmark's median seconds, in a fresh process."""
