@@ -13,6 +13,7 @@ import workbench as wb
 
 STEPS = 1000
 SIDES = ["workbench", "torchrl"]
+ACTING = ["random", "greedy policy", "sampling policy"]
 
 
 def library(side):
@@ -86,36 +87,47 @@ def time_rollouts(benchmark, env, policy=None):
         assert benchmark.pedantic(run, rounds=rounds).shape[-1] == STEPS
 
 
+def chooser(acting):
+    """From observations to actions, through a 4-64-2 network."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2))
+    if acting == "greedy policy":
+        return lambda observation: net(observation).argmax(-1)
+    return lambda observation: torch.multinomial(net(observation).softmax(-1), 1)[..., 0]
+
+
 @pytest.mark.parametrize("side", SIDES)
-@pytest.mark.parametrize("acting", ["random", "greedy policy", "sampling policy"])
+@pytest.mark.parametrize("acting", ACTING)
 @pytest.mark.parametrize("kind", ["simple", "transformed", "serial", "parallel"])
 def test_cartpole(benchmark, envs, kind, acting, side):
     benchmark.group = f"envs: CartPole {kind}, {acting}"
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2))
+    choose = chooser(acting)
 
     def policy(td):
-        logits = net(td["observation"])
-        if acting == "greedy policy":
-            return td.set("action", logits.argmax(-1))
-        return td.set("action", torch.multinomial(logits.softmax(-1), 1)[..., 0])
+        return td.set("action", choose(td["observation"]))
 
     time_rollouts(benchmark, envs(side, kind, cartpole), None if acting == "random" else policy)
 
 
 @pytest.mark.parametrize("side", ["floor"])
-def test_bare_gymnasium(benchmark, side):
-    benchmark.group = "envs: CartPole simple, random"
-    env = cartpole("workbench").env
-    actions = torch.randint(2, (STEPS,)).tolist()
+@pytest.mark.parametrize("acting", ACTING)
+def test_bare_gymnasium(benchmark, acting, side):
+    """The same steps in a plain loop that records nothing."""
+    benchmark.group = f"envs: CartPole simple, {acting}"
+    env, choose = cartpole("workbench").env, chooser(acting)
+    drawn = torch.randint(2, (STEPS,)).tolist()
 
+    @torch.no_grad()
     def run():
-        env.reset()
-        for action in actions:
-            if any(env.step(action)[2:4]):
-                env.reset()
+        observation, _ = env.reset()
+        for action in drawn:
+            if acting != "random":
+                action = choose(torch.from_numpy(observation)).item()
+            observation, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                observation, _ = env.reset()
 
-    benchmark.pedantic(run, rounds=5)
+    benchmark.pedantic(run, rounds=11)
 
 
 @pytest.mark.parametrize("side", SIDES)

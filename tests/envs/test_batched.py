@@ -55,6 +55,7 @@ def in_a_cell():
 def parallel():
     with wb.ParallelEnv(2, in_a_cell()) as env:
         yield env
+    assert not any(process.is_alive() for process in env._workers.processes)
 
 
 def order(env, *actions, **more):

@@ -236,7 +236,7 @@ class EnvBase(Seeded):
     ) -> TensorDict:
         """The loop of `step` and `advance`, with no copies until the steps are stacked."""
         root, size = self._entries_of(td), self.batch_size
-        roots, outcomes = [], []
+        roots, outcomes, never = [], [], constant(False, size)
         while True:
             root = dict(act(policy, wrap(root, size)).items())
             outcome = self._outcome(root, size)
@@ -244,9 +244,10 @@ class EnvBase(Seeded):
                 outcome = dict(root.pop("next").items()) | outcome
             roots.append(root)
             outcomes.append(outcome)
-            if len(roots) == max_steps or (stop_at_end and any_true(outcome["done"])):
+            ended = outcome["done"] is not never and any_true(outcome["done"])
+            if len(roots) == max_steps or (ended and stop_at_end):
                 break
-            root, _ = self._following(root, outcome, size)
+            root = self._following(root, outcome, size)[0] if ended else carried(root, outcome)
         self._last = outcome
         dim, size = len(size), torch.Size([*size, len(roots)])
         return wrap(

@@ -40,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):
             return _tensor, (data, obj.dtype, tuple(obj.shape))
         array = obj.numpy(force=True)
         small = array.nbytes < _SMALL
-        block = array.tobytes() if small else pickle.PickleBuffer(np.ascontiguousarray(array))
+        block = array.tobytes() if small else pickle.PickleBuffer(np.ascontiguousarray(array).data)
         return _array, (block, array.dtype.str, array.shape)
 
 

@@ -215,7 +215,7 @@ class TransformGraph:
         if isinstance(executor, bool):
             self._pool = self._pool or ThreadPoolExecutor(len(self.nodes) or 1, "transform")
             executor = self._pool
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         results: dict[int, tuple[Written, float, float]] = {}
         started: dict[int, float] = {}
         while len(results) < len(self.nodes):
@@ -226,8 +226,8 @@ class TransformGraph:
                     for j in sorted(j for j in results if j < i):
                         _merge(seen, results[j][0], size)
                     started[i] = time.perf_counter()
-                    args = node, seen, size, roots[i] if roots else None, rows
-                    self._running[executor.submit(_run_elsewhere, *modes, *args)] = i
+                    args = seen, size, roots[i] if roots else None, rows
+                    self._running[executor.submit(_run_elsewhere, grad, inference, node, *args)] = i
             # On Windows, only a wait with a timeout can be interrupted.
             finished = wait(self._running, 0.2, FIRST_COMPLETED).done
             if any(future.exception() for future in finished):
@@ -236,7 +236,8 @@ class TransformGraph:
                 raise next(e for f in in_order if not f.cancelled() and (e := f.exception()))
             for future in finished:
                 i = self._running.pop(future)
-                results[i] = (*future.result(), started[i])
+                written, seconds = future.result()
+                results[i] = written, seconds, started[i]
         return results
 
     def _settle(self) -> None:

@@ -76,6 +76,11 @@ class GymEnv(EntriesEnv):
     def _connect(self) -> None:
         self._read = reader(self._observations, self.batch_size)
         self._write = writer(self._actions, self.batch_size)
+        # Most steps of a discrete task end nothing, and pay one of a few rewards.
+        self._usual = {
+            reward: self._flagged({"reward": constant(reward, self.batch_size)}, False, False)
+            for reward in (() if self._info_keys else (-1.0, 0.0, 1.0))
+        }
 
     def _entries(self, observation: Any, info: Mapping[str, Any]) -> dict[str, Any]:
         entries = {"observation": self._read(observation)}
@@ -125,13 +130,14 @@ class GymEnv(EntriesEnv):
     def _transition(self, root: Entries, size: torch.Size) -> Entries:
         action = self._write(root.get("action"))
         observation, reward, terminated, truncated, info = self.env.step(action)
+        if type(reward) in (int, float) and not (terminated or truncated):
+            usual = self._usual.get(reward)
+            if usual:
+                return {"observation": self._read(observation), **usual}
         entries = self._entries(observation, info)
         if self._same_step:
             entries = self._with_final(entries, terminated | truncated, info)
-        if type(reward) in (int, float) and reward in (-1, 0, 1):  # As in most discrete tasks.
-            entries["reward"] = constant(float(reward), size)
-        else:
-            entries["reward"] = torch.from_numpy(np.array(reward, np.float32).reshape(*size, 1))
+        entries["reward"] = torch.from_numpy(np.array(reward, np.float32).reshape(*size, 1))
         return self._flagged(entries, terminated, truncated)
 
     def _with_final(self, entries: dict[str, Any], ended: Any, info: Any) -> dict[str, Any]:
@@ -141,7 +147,7 @@ class GymEnv(EntriesEnv):
             return entries
         like = info["final_obs"][ended][0]
         rows = [final if end else like for final, end in zip(info["final_obs"], ended, strict=True)]
-        empty = gymnasium.vector.utils.create_empty_array(self._observations, len(rows))
+        empty: Any = gymnasium.vector.utils.create_empty_array(self._observations, len(rows))
         batch = gymnasium.vector.utils.concatenate(self._observations, rows, empty)
         final = self._entries(batch, info.get("final_info", {}))
         return where(torch.from_numpy(ended), final, entries)
@@ -173,7 +179,11 @@ class GymEnv(EntriesEnv):
         self.env.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_read", "_write")}
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("_read", "_write", "_usual")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

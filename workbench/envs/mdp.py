@@ -51,7 +51,7 @@ _USUAL = _tree([*REWARDS, "action"])
 def carried(old: Entries, new: Entries, drop: Tree = _USUAL) -> Entries:
     """`new` laid over `old`, less `drop`: by default, `step_mdp` on entries."""
     out = {}
-    for key, value in (old | new if old else new).items():
+    for key, value in (old | new).items():
         inner = drop.get(key)
         if inner is True:
             continue

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from workbench.envs.records import Entries, constant, own
+from workbench.envs.records import Entries, constant, device_of, own
 
 
 def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entries:
@@ -46,14 +46,15 @@ def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entr
     if terminated is not None and truncated is not None:
         done = terminated | truncated
     else:
-        never = constant(False, size)
+        never = constant(False, size).to(device_of(out))
         done = next(each for each in (terminated, truncated, never) if each is not None)
-        never = never if done.is_cpu else never.to(done.device)
         terminated, truncated = (
             never if each is None else each for each in (terminated, truncated)
         )
     out["done"], out["terminated"], out["truncated"] = done, terminated, truncated
     if method == "_step":
         reward = column("reward", torch.float32)
-        out["reward"] = torch.full(shape, torch.nan) if reward is None else reward
+        out["reward"] = (
+            torch.full(shape, torch.nan, device=done.device) if reward is None else reward
+        )
     return out

@@ -33,7 +33,7 @@ def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
     if isinstance(keys, str) or (
         isinstance(keys, tuple) and keys and all(isinstance(part, str) for part in keys)
     ):
-        keys = [keys]  # type: ignore[list-item]
+        keys = [keys]
     for key in keys:
         if not isinstance(key, str | tuple) or not key or not all(isinstance(p, str) for p in key):
             raise TypeError(f"A key is a string or a tuple of strings, not {key!r}.")
@@ -88,6 +88,11 @@ def constant(value: float, size: torch.Size) -> Tensor:
         _constant.cache_clear()
         return _constant(value, size)
     return tensor
+
+
+def device_of(entries: Any) -> torch.device:
+    """Where the first tensor is, or the CPU."""
+    return next((v.device for v in entries.values() if isinstance(v, Tensor)), torch.device("cpu"))
 
 
 def any_true(flags: Tensor) -> bool:

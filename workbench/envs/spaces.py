@@ -54,7 +54,7 @@ def reader(space: Any, batch_size: Sequence[int]) -> Callable[[Any], Any]:
         )
     if isinstance(space, _ARRAYS):
         dtype = _dtype(space)
-        return lambda value: torch.from_numpy(np.array(value, dtype, order="C"))
+        return lambda value: torch.from_numpy(np.asarray(value, dtype).copy())
     return objects if batch_size else lambda value: NonTensorData(data=value, batch_size=())
 
 

@@ -46,7 +46,7 @@ class TransformedEnv(EntriesEnv):
             raise TypeError(f"Expected an env, not {env!r}. Wrap a Gymnasium env in wb.GymEnv.")
         if isinstance(env, TransformedEnv):
             concurrent = env.concurrent if concurrent is None else concurrent
-            env, transforms = env.base_env, (*env.transforms, *transforms)
+            transforms, env = (*env.transforms, *transforms), env.base_env
         self.base_env: EnvBase = env
         self.batch_size, self.batch_locked = env.batch_size, env.batch_locked
         self.concurrent: bool | Executor = concurrent or False

@@ -73,15 +73,15 @@ class Collector:
         self.storing_device, self.frames = storing_device, 0
         self._count, self._stacks = workers, frames_per_batch is not None
         self._owns_env = not isinstance(env, EnvBase)
-        shares = [size and size // (workers or 1) for size in sizes.values()]
+        frames, episodes = (size and size // (workers or 1) for size in sizes.values())
         if not workers:
             self.env = env if isinstance(env, EnvBase) else make_env(env)
-            self._loop = Loop(self.env, policy, *shares, device, seed)
+            self._loop = Loop(self.env, policy, frames, episodes, device, seed)
             return
         from workbench.envs.workers import Workers
 
         seed = int(torch.randint(2**31, ())) if seed is None else seed
-        start = partial(_start_loop, env, policy, *shares, device)
+        start = partial(_start_loop, env, policy, frames, episodes, device)
         self._workers = Workers(
             [partial(start, derive(seed, i), i, workers) for i in range(workers)]
         )

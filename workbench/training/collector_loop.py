@@ -10,7 +10,7 @@ from torch import nn
 
 from workbench.chat.rollouts import episodes as chat_episodes
 from workbench.envs.base import EnvBase, act, session
-from workbench.envs.records import concatenate
+from workbench.envs.records import concatenate, device_of
 
 TRAJECTORY = ("collector", "traj_ids")
 
@@ -75,10 +75,10 @@ class Loop:
         if self.device is None:
             return act(self.policy, td)
         moved = td.to(self.device).copy()
-        before = dict(moved.items())
+        before, home = dict(moved.items()), device_of(td)
         for key, value in act(self.policy, moved).items():
             if before.get(key) is not value or not isinstance(value, torch.Tensor):
-                td.set(key, value.to("cpu"))
+                td.set(key, value.to(home))
         return td
 
     @torch.no_grad()
