@@ -12,6 +12,10 @@
 #include <mutex>
 #include <thread>
 
+#ifndef _WIN32
+#include <pthread.h>
+#endif
+
 namespace workbench {
 
 class Pool {
@@ -21,6 +25,10 @@ class Pool {
   // Calls job(0) to job(pieces - 1) on up to `threads` threads, this one among them.
   static void run(int64_t pieces, int threads, const Job& job) {
     static Pool* pool = new Pool;  // Never destroyed: its workers outlive static destructors.
+#ifndef _WIN32
+    // A forked child has none of the workers, and maybe a lock that one of them held.
+    [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+#endif
     std::unique_lock<std::mutex> turn(pool->turn_, std::try_to_lock);
     if (threads > 1 && turn) return pool->share(pieces, threads - 1, job);
     for (int64_t piece = 0; piece < pieces; ++piece) job(piece);

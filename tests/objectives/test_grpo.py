@@ -241,7 +241,8 @@ def test_a_kl_term_in_the_loss_pulls_toward_the_reference(estimator):
     p, q = torch.tensor([0.8, 0.2]), torch.tensor([0.5, 0.5])
     policy = Table(p.log()[:, None].tolist())
     batch = batch_of(p.log()[:, None].tolist(), [0.0, 0.0], ref_log_probs=q.log()[:, None].tolist())
-    wb.GRPOLoss(policy, kl=1.0, kl_estimator=estimator).backward(batch, weights=p[:, None])
+    expectation = wb.Objective(aggregation=lambda mask: p[:, None])
+    wb.GRPOLoss(policy, expectation, kl=1.0, kl_estimator=estimator).backward(batch)
     # d log p / d (the first logit) is 0.2 for the first token and -0.8 for the second.
     assert 0.2 * policy.grads[0] - 0.8 * policy.grads[1] > 0.2
 
@@ -296,3 +297,22 @@ def test_what_a_batch_lacks_is_named():
         wb.GRPOLoss(Table(NEW))(batch.exclude("advantage"))
     with pytest.raises(ValueError, match="a loss for each token"):
         wb.GRPOLoss(Table(NEW), wb.Objective(surrogate=lambda new, *_: new.mean()))(batch)
+
+
+def test_an_advantage_of_ones_own_sees_the_whole_batch():
+    rewards, group = torch.tensor([1.0, 6, 0, 5]), torch.tensor([8, 3, 8, 3])
+    assert wb.group_advantages(rewards, lambda r: r - r.mean(), group=group).tolist() == [
+        -2,
+        3,
+        -3,
+        2,
+    ]
+
+
+def test_a_surrogate_with_a_term_of_its_own_is_run_where_there_is_no_advantage():
+    def anchored(new, old, advantages, mask):
+        return wb.surrogates.clip(new, old, advantages, mask) + (new - old) ** 2
+
+    policy = Table([[-1.5]])
+    wb.GRPOLoss(policy, wb.Objective(surrogate=anchored)).backward(batch_of([[-1.0]], [0.0]))
+    assert policy.grads == [-1]

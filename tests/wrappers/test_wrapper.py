@@ -261,3 +261,24 @@ def test_check_passes_a_sound_model_and_fails_a_tokenizer_that_outruns_it():
     assert wb.check(tiny_policy()).ok
     report = wb.check(wb.TransformersWrapper(tiny_model(vocab_size=200), tiny_tokenizer()))
     assert not report.ok and "258 tokens, but 200 embeddings" in repr(report)
+
+
+@pytest.mark.parametrize("temperature", [1e-3, 1e-2])
+def test_a_cold_policy_scores_its_sure_tokens_as_sure(temperature):
+    policy, prompts = tiny_policy(temperature=temperature), branching_prompts()
+    policy.model.model.norm.weight.data *= 12
+    samples = policy.sample(prompts, [12] * 5)
+    rows = [torch.cat([p, s.tokens]) for p, s in zip(prompts, samples, strict=True)]
+    masks = [torch.arange(len(r)) >= len(p) for r, p in zip(rows, prompts, strict=True)]
+    scored = torch.cat(policy.log_probs(rows, masks))[torch.cat(masks)]
+    assert scored.max() <= 0
+    assert (scored - torch.cat([s.log_probs for s in samples])).abs().max() < 1e-3
+
+
+def test_hooks_and_patched_layers_count_on_both_sides():
+    policy = tiny_policy("gpt2")
+    for block in policy.model.transformer.h:
+        block.forward = block.forward  # Bound to this module, as accelerate leaves it.
+    policy.model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    policy.model.train()
+    assert_plain(policy, branching_prompts(), [4] * 5)

@@ -49,6 +49,7 @@ def group_advantages(
         rewards: ``[groups, size]``. NaN or ``None`` is "not scored", which is not the same as 0.
         estimator: ``z_score``, ``mean_only``, ``leave_one_out`` or a function of your own.
         group: For flat rewards ``[samples]``, each sample's group, in any order and of any size.
+            The estimator sees the smaller groups filled up with NaN.
 
     Returns:
         Advantages in the shape of ``rewards``. They are exactly 0 for a sample that was not
@@ -76,8 +77,9 @@ def group_advantages(
     precise = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     if group is None:
         return estimator(precise).to(rewards.dtype)
-    advantages = torch.empty_like(rewards)
-    for name in group.unique():
-        members = group == name
-        advantages[members] = estimator(precise[members][None])[0].to(rewards.dtype)
-    return advantages
+    _, row, sizes = group.unique(return_inverse=True, return_counts=True)
+    # A sample's place in its group is its rank by group, less the sizes of the groups before.
+    place = row.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[row]
+    table = precise.new_full((len(sizes), int(sizes.max())), torch.nan)
+    table[row, place] = precise
+    return estimator(table)[row, place].to(rewards.dtype)

@@ -62,36 +62,35 @@ class GRPOLoss:
         rows = self._rows(batch)
         return self._terms(rows, range(len(rows.tokens)))[0]
 
-    def backward(self, batch: TensorDict, weights: Tensor | None = None) -> dict[str, float]:
+    def backward(self, batch: TensorDict) -> dict[str, float]:
         """Add the loss's gradient to the policy's, one micro-batch at a time.
 
         Rows that can give no gradient are not run, but they stay in the divisor.
-
-        Args:
-            batch: The episodes.
-            weights: The tokens' weights ``[rows, most sampled tokens]``, for a batch that is one
-                part of a larger one. By default they come from the objective's aggregation.
 
         Returns:
             ``loss``; ``rows`` that were run; ``clipped``, the share of tokens with an advantage
             whose gradient the surrogate cut off; and ``logprob_gap``, the largest difference from
             the sampling log-probs among the rows of the policy's present version, if any was run.
         """
-        rows = self._rows(batch, weights)
+        rows = self._rows(batch)
         moves = (rows.advantages[:, 0] != 0) | bool(self.kl or self.entropy)
+        # A surrogate may have a term of its own. Try it a little away from the sampled values.
+        moves |= (self._slopes(rows, slice(None), rows.sampled - 0.1, rows.sampled) != 0).any(-1)
         live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
+        pulled = rows.mask & (rows.advantages != 0)
         loss, clipped, gaps = 0.0, 0, []
         for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
             chosen = [live[number] for number in numbers]
             part, log_probs, old = self._terms(rows, chosen)
             part.backward()
             loss += part.item()
-            clipped += self._count_clipped(rows, chosen, log_probs, old)
+            clipped += int(
+                (pulled[chosen] & (self._slopes(rows, chosen, log_probs, old) == 0)).sum()
+            )
             fresh = rows.mask[chosen] & (rows.versions[chosen] == self.policy.version)[:, None]
             if fresh.any():
                 gaps.append((log_probs - rows.sampled[chosen])[fresh].abs().max().item())
-        pulled = int((rows.mask & (rows.advantages != 0)).sum())
-        report = {"loss": loss, "rows": len(live), "clipped": clipped / max(pulled, 1)}
+        report = {"loss": loss, "rows": len(live), "clipped": clipped / max(int(pulled.sum()), 1)}
         return report | ({"logprob_gap": max(gaps)} if gaps else {})
 
     def _terms(self, rows: "_Rows", chosen: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,18 +124,13 @@ class GRPOLoss:
             losses = losses - self.entropy * rows.pack(entropies, at)
         return (losses.where(mask, 0) * rows.weights[at]).sum(), log_probs.detach(), old
 
-    def _count_clipped(self, rows: "_Rows", at: list[int], log_probs: Tensor, old: Tensor) -> int:
-        # Read off the gradient, so that it holds for any surrogate.
-        leaf, mask, advantages = (
-            log_probs.clone().requires_grad_(),
-            rows.mask[at],
-            rows.advantages[at],
-        )
-        losses = self.objective.surrogate(leaf, old, advantages, mask)
-        (slope,) = torch.autograd.grad(losses.sum(), leaf)
-        return int(((slope == 0) & mask & (advantages != 0)).sum())
+    def _slopes(self, rows: "_Rows", at: Any, log_probs: Tensor, old: Tensor) -> Tensor:
+        """The surrogate's gradient at each token, which shows what any surrogate leaves out."""
+        leaf = log_probs.clone().requires_grad_()
+        losses = self.objective.surrogate(leaf, old, rows.advantages[at], rows.mask[at])
+        return torch.autograd.grad(losses.sum(), leaf)[0].where(rows.mask[at], 0)
 
-    def _rows(self, batch: TensorDict, weights: Tensor | None = None) -> "_Rows":
+    def _rows(self, batch: TensorDict) -> "_Rows":
         rows = _Rows(episodes(batch), self.policy.device)
         if self.kl and rows.reference is None:
             raise KeyError(
@@ -145,8 +139,9 @@ class GRPOLoss:
             )
         if not rows.mask.any():
             warnings.warn("No token in this batch is trained, so the loss is 0.", stacklevel=3)
-        weights = self.objective.aggregation(rows.mask) if weights is None else weights
-        rows.weights = weights.to(rows.mask.device).expand_as(rows.mask)
+        rows.weights = (
+            self.objective.aggregation(rows.mask).to(rows.mask.device).expand_as(rows.mask)
+        )
         return rows
 
 
@@ -159,7 +154,8 @@ class _Rows:
         if "advantage" not in batch:
             raise KeyError(
                 'The batch has no "advantage". With batch = wb.episodes(rollout), set '
-                'batch["advantage"] = wb.group_advantages(batch["reward"], group=batch["group"]).'
+                'batch["advantage"] = wb.group_advantages(batch["reward"], '
+                'loss.objective.advantage, group=batch["group"]).'
             )
         self.tokens = values(batch, ("tokens", "full"))
         self.masks = values(batch, ("masks", "full"))

@@ -32,7 +32,12 @@ def diagnose(
     metrics: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], config: Mapping[str, Any]
 ) -> Diagnosis:
     faults = list(_gap(metrics, config))
-    if len(metrics) >= WINDOW:
+    if metrics and all(row["reward"] is None for row in metrics[-WINDOW:]):
+        advice = "See why the reward function returns None."
+        faults.append(
+            Fault("not scored", "No recent episode was scored, so none is trained.", advice)
+        )
+    elif len(metrics) >= WINDOW:
         faults += _signal(metrics)
     if len(metrics) >= 2 * WINDOW:
         faults += _reward_without_accuracy(metrics, summary)
@@ -45,8 +50,7 @@ def _series(metrics: Sequence[Mapping[str, Any]], key: str) -> list[float]:
 
 def _gap(metrics: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> Iterator[Fault]:
     gap = max(_series(metrics, "logprob_gap"))
-    expected = 1e-2 if config.get("precision", "float32") == "float32" else 1.0
-    if gap > expected and config.get("importance_cap") is None:
+    if gap > (1e-2 if config.get("importance_cap") is None else 1.0):
         yield Fault(
             "logprob gap",
             f"Sampling and training log-probs of the same weights differ by up to {gap:.2g}, "
@@ -87,7 +91,7 @@ def _signal(metrics: Sequence[Mapping[str, Any]]) -> Iterator[Fault]:
             f"{late('truncated'):.0%} of the last {WINDOW} steps' episodes hit a length limit.",
             "Raise max_new_tokens, or ask for shorter replies in the prompt.",
         )
-    if late("kl") > 2 and late("kl") > 4 * min(_series(metrics, "kl")):
+    if late("kl") > 2:
         yield Fault(
             "KL blow-up",
             f"The KL to the reference has reached {late('kl'):.3g} nats a token.",

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.chat.history import History
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
-from workbench.training import statistics
+from workbench.training import generators, statistics
 
 # Episodes in one rollout. It bounds memory, and changes no greedy result.
 _BATCH = 512
@@ -189,11 +189,13 @@ def _borrowed(policy: Any, env: Any, temperature: float, seed: int) -> Iterator[
     """Evaluating must not change what training goes on to sample."""
     kept, state = (policy.temperature, getattr(policy, "generator", None)), env.state_dict()
     policy.temperature, policy.generator = temperature, torch.Generator().manual_seed(seed)
+    states = generators.global_states()
     try:
         yield
     finally:
         policy.temperature, policy.generator = kept
         env.load_state_dict(state)
+        generators.restore_globals(states)
 
 
 def _question(row: Any) -> str:

@@ -26,7 +26,8 @@ class Settings:
     entropy: float = 0.0
     """The weight of the entropy bonus."""
     importance_cap: float | None = None
-    """Correct for a sampler that differs from the trainer, with weights cut off here."""
+    """Correct for a sampler that differs from the trainer, with weights cut off here.
+    By default 2 in 16-bit arithmetic, whose rounding is such a difference."""
     passes: int = 1
     """Times that each step goes through its episodes."""
     minibatches: int = 1
@@ -41,10 +42,14 @@ class Settings:
     """Steps between checkpoints. There is always one at the end and on an interrupt."""
 
     def __post_init__(self) -> None:
-        for name in ("passes", "minibatches", "checkpoint_every", "eval_every", "decay_steps"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ValueError(f"{name} must be 1 or more, not {value}.")
-        for name in ("lr", "warmup", "max_age", "kl", "entropy", "seed"):
+        counts = {"passes": 1, "minibatches": 1, "checkpoint_every": 1, "warmup": 0, "max_age": 0}
+        counts |= {
+            name: 1 for name in ("eval_every", "decay_steps") if getattr(self, name) is not None
+        }
+        for name, least in (counts | {"seed": 0}).items():
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise ValueError(f"{name} must be a whole number from {least}, not {value}.")
+        for name in ("lr", "kl", "entropy"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be 0 or more, not {value}.")
         if not self.max_grad_norm > 0:

@@ -23,7 +23,6 @@ class TreeDecoder:
         token_budget: The most nodes in one pass through the model.
         cache_tokens: The most nodes kept. Rows that would not fit wait, and the cache is then
             emptied for them. A single row may exceed it.
-        native: Use the native kernels where they serve.
     """
 
     def __init__(
@@ -33,13 +32,12 @@ class TreeDecoder:
         linear_head: bool,
         token_budget: int,
         cache_tokens: int,
-        native: bool = True,
     ) -> None:
         self.token_budget = token_budget
         self.cache_tokens = cache_tokens
         self._general = TreeModel(model, linear_head=linear_head)
         self._native: TreeModel | None = None
-        if native and kernels.can_decode(model):
+        if not torch.is_autocast_enabled("cpu") and kernels.can_decode(model):
             threads = torch.get_num_threads()
             self._native = TreeModel(model, linear_head=linear_head, kernel_threads=threads)
         self._max_rows = kernels.MAX_ROWS if self._general.device.type == "cpu" else 512

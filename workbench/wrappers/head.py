@@ -66,30 +66,34 @@ class _FusedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        totals = []
-        for words in weight.split(_FusedHead.WORDS):
-            logits = hidden @ words.T
-            top = logits.amax(-1, keepdim=True)
-            totals.append(_exp_(logits.sub_(top)).sum(-1, keepdim=True).log_() + top)
-        log_total = torch.cat(totals, -1).logsumexp(-1)
-        ctx.save_for_backward(hidden, weight, rows, tokens, log_total)
-        return (hidden[rows] * weight[tokens]).sum(-1) - log_total[rows]
+        tops, sums, picked = [], [], hidden.new_zeros(len(tokens))
+        for first in range(0, len(weight), _FusedHead.WORDS):
+            logits = hidden @ weight[first : first + _FusedHead.WORDS].T
+            # From the same product as the total, or large logits would round differently in each.
+            column = (tokens - first).clamp(0, logits.shape[1] - 1)
+            picked = logits[rows, column].where(column + first == tokens, picked)
+            tops.append(logits.amax(-1, keepdim=True))
+            sums.append(_exp_(logits.sub_(tops[-1])).sum(-1, keepdim=True))
+        top = torch.cat(tops, -1).amax(-1, keepdim=True)
+        total = (torch.cat(sums, -1) * _exp_(torch.cat(tops, -1) - top)).sum(-1)
+        ctx.save_for_backward(hidden, weight, rows, tokens, top, total)
+        return picked - top[rows, 0] - total.log()[rows]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         # d log p(token) / d logits = one_hot(token) - softmax(logits)
-        hidden, weight, rows, tokens, log_total = ctx.saved_tensors
-        pull = torch.zeros_like(log_total).index_add_(0, rows, -grad)[:, None]
+        hidden, weight, rows, tokens, top, total = ctx.saved_tensors
+        pull = torch.zeros_like(total).index_add_(0, rows, -grad).div_(total)[:, None]
         pulled = hidden * pull
         expected = torch.zeros_like(hidden)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for first in range(0, len(weight), _FusedHead.WORDS):
             words = slice(first, first + _FusedHead.WORDS)
-            probs = _exp_((hidden @ weight[words].T).sub_(log_total[:, None]))
-            expected.addmm_(probs, weight[words])
+            mass = _exp_((hidden @ weight[words].T).sub_(top))
+            expected.addmm_(mass, weight[words])
             if d_weight is not None:
-                torch.mm(probs.T, pulled, out=d_weight[words])
+                torch.mm(mass.T, pulled, out=d_weight[words])
         if d_weight is not None:
             d_weight.index_add_(0, tokens, grad[:, None] * hidden[rows])
         d_hidden = expected.mul_(pull).index_add_(0, rows, grad[:, None] * weight[tokens])

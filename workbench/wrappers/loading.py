@@ -1,10 +1,12 @@
 """Loading and saving checkpoints, and choosing a device and a precision for them."""
 
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from workbench.wrappers.view import causal_lm
@@ -26,17 +28,17 @@ def pick_autocast(device: torch.device) -> torch.dtype | None:
 
 def as_device(device: str | torch.device) -> torch.device:
     try:
-        return torch.empty(0, device=device).device
+        return torch.zeros(1, device=device).nonzero().device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(
-            f"The device {str(device)!r} cannot be used ({_first_line(error)}). "
+            f"The device {str(device)!r} cannot be used ({_brief(error)}). "
             "Leave the device out to get the best one that this machine has."
         ) from None
 
 
 def as_dtype(dtype: str | torch.dtype) -> torch.dtype:
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+    if found not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise ValueError(f"The dtype {dtype!r} is not one of float32, bfloat16 and float16.")
     return found
 
@@ -54,9 +56,9 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tu
         tokenizer = AutoTokenizer.from_pretrained(
             name, **{key: options[key] for key in shared if key in options}
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ValueError(
-            f"The model {name!r} cannot be loaded: {_first_line(error)}\nGive the hub id of a "
+            f"The model {name!r} cannot be loaded: {_brief(error)}\nGive the hub id of a "
             "causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder "
             "that holds a saved model and its tokenizer."
         ) from error
@@ -80,6 +82,8 @@ def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
     except ImportError:
         raise ImportError("LoRA needs peft. Install it with: pip install peft") from None
     if isinstance(lora, int):
+        if lora < 1:
+            raise ValueError(f"The LoRA rank must be 1 or more, not {lora}.")
         lora = peft.LoraConfig(r=lora, lora_alpha=32, target_modules="all-linear")
     with torch.random.fork_rng(devices=[], enabled=seed is not None):
         if seed is not None:
@@ -103,5 +107,5 @@ def save(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:200]
+def _brief(error: BaseException) -> str:
+    return textwrap.shorten(str(error), 240)

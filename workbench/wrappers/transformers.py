@@ -145,7 +145,7 @@ class TransformersWrapper(ChatPolicy):
         return [weight for weight in self.model.parameters() if weight.requires_grad]
 
     def reference(self) -> Self:
-        """A frozen copy, for a KL term. With LoRA it is the base model, and takes no memory."""
+        """A frozen copy, for a KL term. With LoRA it shares the base model's memory."""
         twin = copy.copy(self)
         twin.model, twin.generator, twin._sessions = frozen(self.model), None, {}
         return twin

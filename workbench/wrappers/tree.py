@@ -100,6 +100,7 @@ class TreeModel:
             and not entropy
             and type(layer) is nn.Linear
             and layer.bias is None
+            and not (layer._forward_hooks or layer._forward_pre_hooks)
             and layer.weight.dtype == hidden.dtype == torch.float32
             and not torch.is_autocast_enabled(self.device.type)
         ):

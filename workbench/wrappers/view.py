@@ -6,6 +6,7 @@ view, so the user's model is left as it was and two threads never switch it unde
 
 import copy
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,9 +18,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 def view(module: nn.Module, *, adapters: bool = True) -> Any:
     """New module objects over the same parameters and buffers, in evaluation mode.
 
-    With ``adapters=False``, each peft layer is replaced by the layer that it wraps.
+    With ``adapters=False``, each LoRA layer is replaced by the layer that it wraps.
     """
-    while not adapters and (inner := _wrapped_layer(module)) is not None:
+    while not adapters and (inner := module._modules.get("base_layer")) is not None:
         module = inner
     twin = object.__new__(type(module))
     twin.__dict__.update(module.__dict__, training=False, _compiled_call_impl=None)
@@ -28,6 +29,12 @@ def view(module: nn.Module, *, adapters: bool = True) -> Any:
         name: None if child is None else view(child, adapters=adapters)
         for name, child in module._modules.items()
     }
+    for name in ("forward", "_old_forward"):  # Set on the instance, as accelerate's hooks do.
+        own = module.__dict__.get(name)
+        if isinstance(own, MethodType) and own.__self__ is module:
+            twin.__dict__[name] = MethodType(own.__func__, twin)
+        elif isinstance(own, partial) and own.args[:1] == (module,):
+            twin.__dict__[name] = partial(own.func, twin, *own.args[1:], **own.keywords)
     return twin
 
 
@@ -38,11 +45,15 @@ def causal_lm(model: Any) -> Any:
 
 
 def frozen(model: nn.Module) -> Any:
-    """The model as a fixed reference. With adapters, it is the base model and shares its memory."""
-    base = view(causal_lm(model), adapters=False)
-    has_adapters = any(_wrapped_layer(module) is not None for module in model.modules())
-    shared = {id(p): p for p in base.parameters() if has_adapters and not p.requires_grad}
-    return copy.deepcopy(base, shared).requires_grad_(False)
+    """The model as it is now, fixed. With adapters, the frozen base is shared and not copied."""
+    adapters = {name: w for name, w in model.named_parameters() if "lora_" in name}
+    # New adapters change nothing, so they are switched off, which saves their arithmetic.
+    off = bool(adapters) and not any(
+        w.any() for name, w in adapters.items() if "lora_A" not in name
+    )
+    twin = view(causal_lm(model), adapters=not off)
+    shared = {id(w): w for w in twin.parameters() if adapters and not w.requires_grad}
+    return copy.deepcopy(twin, shared).requires_grad_(False)
 
 
 def checkpoint_layers(model_view: nn.Module) -> None:
@@ -61,7 +72,3 @@ def fingerprint(model: nn.Module) -> torch.Tensor:
             columns = torch.arange(1, weight.shape[-1:].numel() + 1, device=weight.device).sin()
             sums.append((weight.reshape(-1, len(columns)).float() @ columns).cpu())
     return torch.cat(sums)
-
-
-def _wrapped_layer(module: nn.Module) -> nn.Module | None:
-    return module._modules.get("base_layer", module._modules.get("original_module"))
