@@ -5,7 +5,7 @@ import json
 from tyro.conf import Positional
 
 import workbench as wb
-from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, load_reward
+from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, at_least, load_reward
 
 
 def data(data: Positional[str], columns: Columns = Columns()) -> None:
@@ -60,15 +60,14 @@ def evaluate(
         train: The training prompts, to warn of any that are also in DATA.
         seed: Seeds the sampling.
     """
-    if samples < 1:
-        raise ValueError(f"--samples must be 1 or more, not {samples}.")
-    rows = columns.load(data)
+    at_least(1, samples=samples, max_new_tokens=max_new_tokens)
+    rows = columns.load(data, reward)
     env = wb.ChatEnv(columns.load(train) if train else rows, system=system)
     rewarded = env.append_transform(load_reward(reward))
-    results = []
-    for name in filter(None, [model, baseline]):
-        policy = hardware.load(name, max_new_tokens=max_new_tokens)
-        held_out = rows if train else None
+    names = [model, baseline] if baseline else [model]
+    policies = [hardware.load(name, max_new_tokens=max_new_tokens) for name in names]
+    held_out, results = rows if train else None, []
+    for name, policy in zip(names, policies, strict=True):
         result = wb.evaluate(
             policy, rewarded, held_out, samples=samples, temperature=temperature, seed=seed
         )

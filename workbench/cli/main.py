@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tyro
 
-from workbench.cli import inspection, training
+from workbench.cli import inspection, training, tutorials
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "eval": inspection.evaluate,
         "data": inspection.data,
         "check": inspection.check,
+        "tutorials": tutorials.tutorials,
     }
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A reply may hold any character, whatever the locale.
