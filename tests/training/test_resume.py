@@ -4,6 +4,7 @@ import json
 import random
 import signal
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ from tests.tiny import tiny_model, tiny_policy, tiny_tokenizer
 from tests.training.setups import (
     HELD_OUT,
     ROWS,
-    correct,
     letters,
     make_env,
     make_trainer,
@@ -129,14 +129,20 @@ def test_a_failed_checkpoint_leaves_the_last_one(tmp_path, monkeypatch):
     assert_resumes(tmp_path, at=2)
 
 
+def test_a_run_with_no_checkpoint_can_be_started_again_however_often_it_stops(tmp_path):
+    start(out=tmp_path).step()
+    with pytest.raises(KeyboardInterrupt):
+        trainer = start(out=tmp_path, resume=True)
+        trainer.env.rollout = Mock(side_effect=KeyboardInterrupt)
+        trainer.train(5, progress=False)
+    assert len(start(out=tmp_path, resume=True).train(1, progress=False).metrics) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The reward is not just")
 def test_evaluating_changes_no_sample():
-    plain, watched = (
-        make_trainer(correct, **options)
-        for options in ({}, dict(eval_prompts=HELD_OUT, eval_every=1))
-    )
-    for trainer in (plain, watched):
-        trainer.train(3, progress=False)
-    assert torch.equal(weights(plain.policy), weights(watched.policy))
+    watched = start(eval_prompts=HELD_OUT, eval_every=1)
+    watched.train(5, progress=False)
+    assert torch.equal(weights(watched.policy), unbroken()[1])
 
 
 def test_lora_resumes_whatever_its_adapters_started_as(tmp_path):
@@ -163,6 +169,7 @@ def other_model():
         (lambda: dict(resume=False), "already holds a run"),
         (lambda: dict(policy=other_model()), "another model"),
         (lambda: dict(env=make_env(rows=[*ROWS[:-1], "changed"])), "other training data"),
+        (lambda: dict(env=make_env(system="Be brief.")), "system=None, not Be brief"),
         (lambda: dict(lr=0.5), "lr=0.01, not 0.5"),
         (lambda: dict(objective="rloo"), "objective=grpo, not rloo"),
     ],

@@ -129,7 +129,7 @@ def test_lora_leaves_the_base_alone_and_is_its_own_reference(tmp_path):
     row, mask = [torch.arange(2, 12)], [torch.arange(10) > 0]
     torch.testing.assert_close(again.log_probs(row, mask), policy.log_probs(row, mask))
     assert {w.shape for w in again.parameters()} == {w.shape for w in policy.parameters()}
-    assert not torch.allclose(*(p.log_probs(row, mask)[0] for p in (again, again.reference())))
+    assert torch.equal(*(p.log_probs(row, mask)[0] for p in (again, again.reference())))
 
 
 def test_mixed_precision_trains_float32_weights():
@@ -138,6 +138,18 @@ def test_mixed_precision_trains_float32_weights():
     run = make_trainer(policy=policy).train(2, progress=False)
     assert weights(policy).dtype == torch.float32 and not torch.equal(weights(policy), before)
     assert run.config["precision"] == "bfloat16" and run.metrics[0]["logprob_gap"] < 0.2
+
+
+def test_rounding_in_mixed_precision_is_not_clipped_as_if_the_policy_had_moved():
+    policy = tiny_policy(autocast=torch.bfloat16)
+    env = make_env(rows=["a long question " * 14, "another"])
+    assert make_trainer(objective="gspo", policy=policy, env=env).step()["clipped"] == 0
+
+
+def test_gradients_left_on_the_policy_are_not_trained():
+    used = tiny_policy(max_new_tokens=4)
+    used.model(torch.tensor([[5, 6]])).logits.sum().backward()
+    assert make_trainer(policy=used).step()["grad_norm"] == make_trainer().step()["grad_norm"]
 
 
 def test_schedules():
@@ -160,7 +172,9 @@ def test_schedules():
         (lambda: dict(policy=tiny_policy().reference()), "No weight"),
         (lambda: dict(objective="ppo"), "Choose from: grpo"),
         (lambda: dict(lr=math.nan), "lr must be"),
-        (lambda: dict(minibatches=5), "4 groups a step"),
+        (lambda: dict(minibatches=3), "4 groups a step"),
+        (lambda: dict(passes=1.5), "passes must be a whole number"),
+        (lambda: dict(policy=tiny_policy(autocast=torch.float16)), "underflow"),
         (lambda: dict(schedule="cosine"), "needs decay_steps"),
         (lambda: dict(resume=True), "needs out="),
         (lambda: dict(env=make_env(rows=["short", "x" * 2000])), r"prompts\[1\].*no room"),

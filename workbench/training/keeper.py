@@ -1,17 +1,13 @@
 """Keeps a trainer's run folder whole through interrupts, errors and resuming."""
 
-import base64
 import logging
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-import torch
 from tensordict import TensorDict
 
-from workbench.training import checkpoints, files, provenance
+from workbench.training import checkpoints, files, generators, provenance
 from workbench.training.interrupts import uninterrupted
 from workbench.training.run import Run
 
@@ -84,10 +80,11 @@ class Keeper:
         run = self.run
         if run.path is None:
             return
-        if not run.metrics:  # Nothing to keep, so the same command can be run again.
-            for name in ("metrics.jsonl", "summary.json", "config.json"):
-                (run.path / name).unlink(missing_ok=True)
-            self._owns_folder = self._written = False
+        if not run.metrics:
+            if not (run.path / "rollouts").exists():  # Free the folder for the same command.
+                for name in ("metrics.jsonl", "summary.json", "config.json"):
+                    (run.path / name).unlink(missing_ok=True)
+                self._owns_folder = self._written = False
             return
         run.write()
         with files.replacing(run.path / "model") as draft:
@@ -99,7 +96,6 @@ class Keeper:
         if self._before_step is not None and not self._torn:
             self._restore(self._before_step)
             self._before_step = None
-            self._trainer.optimizer.zero_grad()
 
     def _resume(self) -> None:
         assert self.run.path is not None
@@ -123,32 +119,17 @@ class Keeper:
 
     def _state(self) -> dict[str, Any]:
         trainer = self._trainer
-        kind, keys, *rest = np.random.get_state()
         return {
             "step": len(self.run.metrics),
             "policy_version": trainer.policy.version,
             "env": trainer.env.state_dict(),
-            "sampler": _text(trainer.sampler.generator.get_state()),
-            # A reward function or a simulated user may draw from the global generators.
-            "torch": _text(torch.get_rng_state()),
-            "python": random.getstate(),
-            "numpy": [kind, np.asarray(keys).tolist(), *rest],
+            "sampler": generators.to_text(trainer.sampler.generator.get_state()),
+            **generators.global_states(),
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         trainer.policy.version = state["policy_version"]
         trainer.env.load_state_dict(state["env"])
-        trainer.sampler.generator.set_state(_bytes(state["sampler"]))
-        torch.set_rng_state(_bytes(state["torch"]))
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(words), gauss))
-        np.random.set_state(tuple(state["numpy"]))
-
-
-def _text(state: torch.Tensor) -> str:
-    return base64.b64encode(state.numpy().tobytes()).decode()
-
-
-def _bytes(text: str) -> torch.Tensor:
-    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+        trainer.sampler.generator.set_state(generators.from_text(state["sampler"]))
+        generators.restore_globals(state)

@@ -21,6 +21,7 @@ _FREE = {
 }
 _MEANING = {
     "model_digest": "another model. Resume from the model that it started with, not a trained one",
+    "template_digest": "another chat template or other stop ids. Resume with the same tokenizer",
     "data_digest": "other training data. Resume with the same prompts",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
@@ -48,21 +49,29 @@ def claim(out: str | os.PathLike[str], resume: bool) -> Path:
     return path
 
 
+def precision(policy: Any) -> str:
+    return str(policy.autocast or next(policy.model.parameters()).dtype).removeprefix("torch.")
+
+
 def describe(
     policy: Any, sampler: Any, env: Any, eval_prompts: Any, digests: bool
 ) -> dict[str, Any]:
     """A run's record of its policy, data and machine."""
-    weights = next(policy.model.parameters())
     transforms = getattr(env, "transforms", ())
     config = {
         "model": policy.model.config.name_or_path,
         "trained_parameters": sum(weight.numel() for weight in policy.parameters()),
-        "precision": str(policy.autocast or weights.dtype).removeprefix("torch."),
+        "precision": precision(policy),
         "temperature": policy.temperature,
         "max_new_tokens": sampler.max_new_tokens,
         "sampler": type(sampler).__name__,
         "prompts": env.prompts_per_batch,
         "group_size": env.group_size,
+        **{
+            key: getattr(env, key) for key in ("system", "shuffle", "max_turns", "max_total_tokens")
+        },
+        "tools": [schema["function"]["name"] for schema in env.tools.schemas],
+        "lora": _adapters(policy.model),
         "rewards": {n: w for t in transforms for n, w in getattr(t, "weights", {}).items()},
         "path": policy.path,
         "token_budget": policy.token_budget,
@@ -73,6 +82,7 @@ def describe(
     }
     if digests:
         config["model_digest"] = _model_digest(policy.model)
+        config["template_digest"] = _rows_digest(_format_settings(policy.format))
         config["data_digest"] = _rows_digest(env.prompts)
         config["eval_digest"] = eval_prompts and _rows_digest(eval_prompts)
     return config
@@ -80,7 +90,8 @@ def describe(
 
 def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> None:
     """Raise unless ``now`` continues the run that ``saved`` describes."""
-    for key in sorted((saved.keys() & now.keys()) - _FREE, key=lambda key: key not in _MEANING):
+    keys = [key for key in now if key in saved and key not in _FREE]
+    for key in sorted(keys, key=lambda key: key not in _MEANING):
         if saved[key] == json.loads(json.dumps(now[key])):
             continue
         if key in _MEANING:
@@ -89,6 +100,16 @@ def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> 
             f"The run in {path} has {key}={saved[key]}, not {now[key]}. Resume with the same "
             f"settings, or start a new run from {path / 'model'}."
         )
+
+
+def _adapters(model: Any) -> str | None:
+    keys = ("r", "lora_alpha", "use_rslora", "use_dora", "init_lora_weights")
+    configs = getattr(model, "peft_config", {}).values()
+    return ", ".join(f"{key}={getattr(c, key, None)}" for c in configs for key in keys) or None
+
+
+def _format_settings(format: Any) -> list[Any]:
+    return [format.tokenizer.chat_template, format.inline_tools, sorted(format.stop_ids)]
 
 
 def _model_digest(model: torch.nn.Module) -> str:

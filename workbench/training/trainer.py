@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from workbench.training.keeper import Keeper
 from workbench.training.loggers import Warnings
 from workbench.training.run import Run
 from workbench.training.settings import Settings
+from workbench.wrappers.check import check_vocabulary
 
 logger = logging.getLogger("workbench")
 
@@ -59,7 +60,15 @@ class GRPOTrainer:
         sampler: Any = None,
         **settings: Any,
     ) -> None:
-        self.settings = chosen = Settings(**settings)
+        chosen = Settings(**settings)
+        if chosen.importance_cap is None and provenance.precision(policy) in (
+            "bfloat16",
+            "float16",
+        ):
+            chosen = replace(chosen, importance_cap=2.0)  # Or rounding alone would get clipped.
+        if chosen.eval_every and eval_prompts is None:
+            raise ValueError("eval_every needs held-out prompts: pass eval_prompts, or --eval.")
+        self.settings = chosen
         self.policy, self.env, self.eval_prompts = policy, env, eval_prompts
         self.sampler = policy if sampler is None else sampler
         self.callbacks = [Warnings(), *callbacks]
@@ -83,8 +92,8 @@ class GRPOTrainer:
         self.reference = policy.reference() if chosen.kl else None
         self.sampler.generator = torch.Generator().manual_seed(chosen.seed)
         self.buffer = self._make_buffer()
-        config = asdict(chosen) | {"lr": self.lr} | self.objective.describe()
-        config["objective"] = objective if isinstance(objective, str) else "custom"
+        name = objective if isinstance(objective, str) else "custom"
+        config = asdict(chosen) | {"lr": self.lr, "objective": name} | self.objective.describe()
         config |= provenance.describe(policy, self.sampler, env, eval_prompts, folder is not None)
         self._keeper = Keeper(Run(config, folder), self, resume)
         self.run = self._keeper.run
@@ -107,6 +116,7 @@ class GRPOTrainer:
             updates: list[dict[str, float]] = []
             for minibatch in self._minibatches(batch):
                 with clock("backward"):
+                    self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
                     update = self.loss.backward(minibatch)
                     if not updates and "logprob_gap" not in update:  # No new episode was run.
                         update["logprob_gap"] = metrics.logprob_gap(sampled[:1], self.policy)
@@ -192,20 +202,18 @@ class GRPOTrainer:
 
     def _update(self) -> float:
         weights = self.policy.parameters()
-        # Gradients are zeroed and kept, since new memory costs page faults. An unused weight gets
-        # one too, or Adam would treat it differently after a resume.
+        # An unused weight gets a gradient too, or Adam would treat it differently after a resume.
         for weight in weights:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
         norm = float(torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm))
         if not math.isfinite(norm):
             raise FloatingPointError(
-                f"The gradient of step {len(self.run.metrics) + 1} is not finite, so no update was "
-                "made. Lower the learning rate, and check any objective of your own."
+                f"The gradient of step {len(self.run.metrics) + 1} is not finite, so it was not "
+                "applied. Lower the learning rate, and check any objective of your own."
             )
         self._keeper.changing()
         self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=False)
         return norm
 
     def _sync(self) -> None:
@@ -226,7 +234,7 @@ class GRPOTrainer:
         return ReplayBuffer(
             RaggedTokenStorage(groups * size),
             GroupSampler(chosen.max_age),
-            batch_size=math.ceil(groups / chosen.minibatches) * size,
+            batch_size=groups // chosen.minibatches * size,
             seed=chosen.seed,
         )
 
@@ -250,11 +258,15 @@ def _check(policy: Any, sampler: Any, env: Any, settings: Settings) -> None:
         )
     if not hasattr(env, "transforms") and type(env).__name__ == "ChatEnv":
         raise ValueError("This env gives no reward. Use env.append_transform(wb.Reward(function)).")
-    if settings.minibatches > env.prompts_per_batch * (settings.max_age + 1):
+    if (groups := env.prompts_per_batch * (settings.max_age + 1)) % settings.minibatches:
         raise ValueError(
-            f"{env.prompts_per_batch} groups a step cannot fill {settings.minibatches} "
-            "minibatches. Use more prompts or fewer minibatches."
+            f"{groups} groups a step do not divide into {settings.minibatches} minibatches. "
+            "Change the number of prompts or of minibatches."
         )
-    if any(weight.element_size() < 4 for weight in policy.parameters()):
+    if torch.float16 in {policy.autocast, *(weight.dtype for weight in policy.parameters())}:
+        raise ValueError("Gradients underflow in float16. Train in float32 or with bfloat16.")
+    if any(weight.dtype == torch.bfloat16 for weight in policy.parameters()):
         logger.warning("16-bit weights round small updates away. Train in float32, with autocast.")
+    if (vocabulary := check_vocabulary(policy)).status == "fail":
+        raise ValueError(f"The tokenizer does not fit the model: {vocabulary.detail}")
     env.bind(sampler)
