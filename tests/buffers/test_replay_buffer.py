@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +70,8 @@ def test_an_empty_buffer_says_so(kind):
         (lambda: wb.ReplayBuffer(filled(0).storage), "belongs to another buffer"),
         (lambda: filled(0, sampler=filled(0).sampler), "belongs to another buffer"),
         (lambda: wb.PrioritizedSampler(alpha=-1), "alpha must be finite and at least 0"),
+        (lambda: wb.PrioritizedSampler(10_000, 0.7, 0.9), "alpha must be at most 10, not 10000"),
+        (lambda: filled(4)[0, 1], r"one dimension, so \(0, 1\) is no index"),
         (lambda: filled(1).sample(0), "batch_size must be at least 1"),
         (lambda: filled(1, batch_size=None).sample(), "needs a batch size"),
         (lambda: filled(1).update_priority(0, 1.0), "has no priorities"),
@@ -76,6 +80,20 @@ def test_an_empty_buffer_says_so(kind):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("part", ["storage", "sampler"])
+def test_a_part_cannot_be_swapped_under_the_items(part):
+    buffer = filled(3)
+    with pytest.raises(AttributeError, match=f"{part} cannot be replaced"):
+        setattr(buffer, part, getattr(filled(0, sampler=wb.PrioritizedSampler()), part))
+    assert set(numbers(buffer.sample(50))) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_copying_a_buffer_points_to_saving(duplicate):
+    with pytest.raises(TypeError, match=r"Use save\(\) and load\(\)"):
+        duplicate(filled(3))
 
 
 def test_clearing_ends_a_pass():

@@ -138,6 +138,8 @@ def test_a_slice_stays_in_one_episode(leaves):
 def test_slice_errors_name_the_fix():
     with pytest.raises(ValueError, match=r"under \('next', 'done'\), but the keys are 'n'"):
         counter(9, 20, wb.SliceSampler(3))
+    with pytest.raises(ValueError, match="under 'dnoe', but the keys are 'episode', 'n'"):
+        counter(9, 20, wb.SliceSampler(3, end_key="dnoe"), episode=torch.zeros(9).long())
     with pytest.raises(ValueError, match=r"reshape\(-1\)"):
         counter(9, 20, wb.SliceSampler(3), episode=torch.zeros(9, 4).long())
     with pytest.raises(ValueError, match="multiple of slice_len"):

@@ -72,6 +72,7 @@ def test_another_storage_and_sampler_start_afresh_on_the_items(tmp_path):
 def test_objects_keep_their_values_and_types(tmp_path):
     values = [
         None,
+        [np.str_(""), np.bytes_(b""), np.str_("a")],
         "naïve \ud83d \0",
         {"tensor": [1, (2.5, None)], 3: {"dict": {4}}},
         [2**80, float("inf"), True, b"\xff"],

@@ -1,6 +1,7 @@
 import errno
 import os
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
@@ -59,6 +60,15 @@ def test_tensors_are_copied_in_and_out(storage):
 
 
 @every_storage
+def test_an_array_that_its_owner_reuses_is_copied_too(storage):
+    buffer, array = filled(0, storage=storage), np.zeros(2)
+    buffer.extend(TensorDict(info=column([array]), batch_size=[1]))
+    array += 1
+    buffer[0]["info"].fill(2)
+    assert buffer[0]["info"].tolist() == [0, 0]
+
+
+@every_storage
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -112,6 +122,17 @@ def test_lazy_stacks_empty_batches_and_inference_mode(storage):
     buffer.extend(lazy_stack(list(items(2, 4).unbind(0))))
     assert numbers(buffer[:]) == [0, 1, 2, 3]
     assert not buffer.sample()["n"].is_inference()
+
+
+def test_a_lazy_stack_loses_no_key_that_only_some_members_have():
+    buffer, members = filled(0), [TensorDict(x=0), TensorDict(x=1, y=2)]
+    with pytest.raises(ValueError, match=r"Unexpected: \('info', 'y'\)"):
+        buffer.extend(TensorDict(info=lazy_stack(members), batch_size=[2]))
+    with pytest.raises(ValueError, match="Unexpected: 'y'"):
+        buffer.add(lazy_stack(members))
+    members[0]["y"] = 3
+    buffer.extend(TensorDict(info=lazy_stack(members), batch_size=[2]))
+    assert buffer[:]["info", "y"].tolist() == [3, 2]
 
 
 def test_a_list_storage_takes_whole_episodes_of_any_length(tmp_path):

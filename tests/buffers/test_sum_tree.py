@@ -70,6 +70,16 @@ def test_a_mass_outside_the_total_is_refused(mass):
         tree.search(torch.tensor([mass]))
 
 
+def test_the_total_may_be_rounded_to_float32():
+    tree = wb.SumTree(4)
+    tree.update([0, 2], [0.05, 0.05])
+    assert torch.tensor(tree.total).item() > tree.total
+    assert tree.search(torch.tensor([0, tree.total])).tolist() == [0, 2]
+    assert tree.search(torch.tensor(tree.total)).tolist() == 2
+    with pytest.raises(ValueError, match="A mass must be"):
+        tree.search(torch.tensor(tree.total).double())
+
+
 def test_arguments_of_any_shape_dtype_and_stride():
     tree = wb.SumTree(4)
     priority = torch.tensor([[1.0], [3.0]], dtype=torch.bfloat16, requires_grad=True)

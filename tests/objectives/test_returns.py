@@ -119,6 +119,14 @@ def test_half_precision_is_summed_in_a_wider_type(either_scan):
     assert (total.dtype, total[0].item()) == (torch.bfloat16, 1024)
 
 
+def test_td0_does_not_round_the_discount_away_and_keeps_its_inputs_type():
+    reward, terminated = torch.zeros(1), torch.tensor([False])
+    data = dict(next_value=torch.tensor([101], dtype=torch.bfloat16), terminated=terminated)
+    close(wb.td0_return(**data, reward=reward, gamma=0.997), torch.tensor([100.697]))
+    gamma = torch.ones(1, dtype=torch.float64)
+    assert wb.td0_return(**data, reward=reward.bfloat16(), gamma=gamma).dtype == torch.bfloat16
+
+
 def test_strided_inputs_integer_rewards_and_gradients(either_scan):
     data, value, _ = steps(6, 6)
     data = {key: tensor.transpose(0, 1) for key, tensor in data.items()}
@@ -147,10 +155,12 @@ def test_gae_traces_without_a_graph_break():
         ({"value": torch.zeros(2, 5)}, ValueError, r"value is \[2, 5\]"),
         ({"done": torch.zeros(2, 5, 1)}, TypeError, "done must be bool"),
         ({"reward": [1.0]}, TypeError, "reward must be a tensor"),
-        ({"gamma": 1.5}, ValueError, "gamma must be from 0 to 1, not 1.5"),
+        ({"gamma": 1.5}, ValueError, "gamma must be a number from 0 to 1, not 1.5"),
         ({"gamma": torch.full((2, 5, 1), torch.nan)}, ValueError, "not nan"),
         ({"gamma": torch.ones(5)}, ValueError, r"gamma is \[5\]"),
-        ({"lmbda": -0.1}, ValueError, "lmbda must be from 0 to 1"),
+        ({"lmbda": -0.1}, ValueError, "lmbda must be a number from 0 to 1"),
+        ({"lmbda": torch.ones(2, 5, 1)}, ValueError, "lmbda must be a number"),
+        ({"gamma": torch.ones(2, 5, 1).numpy()}, ValueError, "gamma must be a number"),
     ],
 )
 def test_bad_input_is_named(change, error, message):

@@ -31,7 +31,8 @@ def encode(value: Any, raw: bytearray) -> Any:
         return {"tensor": [dtype, list(value.shape), *_append(data, raw)]}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUSmM":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: [value.dtype.str, list(value.shape), *_append(value.tobytes(), raw)]}
+        array = np.asarray(value)  # an empty string's own dtype has size 0, and cannot be read
+        return {kind: [array.dtype.str, list(array.shape), *_append(array.tobytes(), raw)]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, bytes):

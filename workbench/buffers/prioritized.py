@@ -24,7 +24,7 @@ class PrioritizedSampler(Sampler):
     the largest priority given so far, or 1 before any. If every P would be 0, all are equal.
 
     Args:
-        alpha: How much priorities matter: 0 is uniform, 1 is proportional.
+        alpha: How much priorities matter: 0 is uniform, 1 is proportional. At most 10.
         beta: How much the weights undo the bias: 1 undoes it all. Assign to it to anneal it.
         eps: Added to every priority, so that an item at 0 can still be drawn.
     """
@@ -35,6 +35,8 @@ class PrioritizedSampler(Sampler):
     def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-8) -> None:
         self._alpha, self._eps = _setting("alpha", alpha), _setting("eps", eps)
         self.beta = beta
+        if alpha > 10:  # TorchRL's first argument is the capacity, and such a power overflows
+            raise ValueError(f"alpha must be at most 10, not {alpha}. The storage sets capacity.")
 
     @property
     def alpha(self) -> float:

@@ -25,7 +25,7 @@ BatchTransform = Callable[[TensorDict], TensorDict]
 class ReplayBuffer:
     """Keeps the most recent TensorDicts, and samples batches of them.
 
-    Any number of threads may use one buffer. A call that raises leaves it as it was.
+    Any number of threads may use one buffer. A call that is refused leaves it as it was.
 
     Args:
         storage: Where the items are kept, such as ``LazyTensorStorage(10_000)``.
@@ -69,6 +69,19 @@ class ReplayBuffer:
         self._era = 0  # counts clears and loads, which end any pass in progress
         sampler.reset(storage.capacity)
         storage.in_use = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("storage", "sampler") and name in vars(self):  # they note each write together
+            raise AttributeError(
+                f"A buffer's {name} cannot be replaced. Make a new buffer, and fill it with "
+                "new.extend(old[:]), or with old.save(folder) and new.load(folder)."
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> None:
+        raise TypeError(
+            "A buffer cannot be pickled or copied. Use save() and load(), or send buffer[:]."
+        )
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -161,8 +174,10 @@ class ReplayBuffer:
                 rows = self._read_drawn(index)
             yield self._finish(rows)
 
-    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> TensorDict:
+    def __getitem__(self, index: int | slice | list[int] | Tensor) -> TensorDict:
         """A copy of what is in the given slots, with the transforms applied."""
+        if isinstance(index, tuple):
+            raise TypeError(f"A buffer has one dimension, so {index} is no index. Pass a list.")
         with self._lock:
             if isinstance(index, slice):
                 slots = np.arange(*index.indices(self._filled()), dtype=np.int64)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
+from tensordict.base import is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -116,6 +117,10 @@ class Rows:
 
 
 def _leaves(node: TensorDict, path: Key, found: dict[Key, Any]) -> dict[Key, Any]:
+    if type(node) is LazyStackedTensorDict:  # it hides the keys that some of its members lack
+        members = [_leaves(member, path, {}) for member in node.tensordicts]
+        for other in members[1:]:
+            check_keys(other, members[0], "the lazy stack's first member")
     for part, value in node.items():
         key = (*path, part)
         if isinstance(value, Tensor):

@@ -8,6 +8,7 @@ from workbench.buffers.rows import Key, Rows, as_key
 from workbench.buffers.samplers import Sampler
 from workbench.buffers.storage import Commit
 
+END_KEY = ("next", "done")
 TRAJECTORY_KEYS = (("collector", "traj_ids"), ("episode",))
 
 
@@ -26,17 +27,13 @@ class SliceSampler(Sampler):
         end_key: A flag that is true at an episode's last step.
         traj_key: An id that changes between episodes. The default is
             ``("collector", "traj_ids")`` or ``"episode"``, if the steps have one. They need
-            this key or ``end_key``.
+            this key or ``end_key``, and must have any key that you name.
     """
 
     settings = ("slice_len", "end_key", "traj_key")
 
     def __init__(
-        self,
-        slice_len: int,
-        *,
-        end_key: str | Key = ("next", "done"),
-        traj_key: str | Key | None = None,
+        self, slice_len: int, *, end_key: str | Key = END_KEY, traj_key: str | Key | None = None
     ) -> None:
         self._length = as_count(slice_len, "slice_len")
         self.end_key, self.traj_key = end_key, traj_key
@@ -87,11 +84,10 @@ class SliceSampler(Sampler):
         return (starts[:, None] + np.arange(self._length)).reshape(-1) % self.capacity
 
     def _boundaries(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        keys = TRAJECTORY_KEYS if self.traj_key is None else ()
-        id_key = self.traj_key or next((key for key in keys if key in rows.columns), None)
+        id_key = self.traj_key or next((k for k in TRAJECTORY_KEYS if k in rows.columns), None)
         ids = np.zeros(rows.count, np.int64)
         if id_key is not None:
             ids = rows.numbers(as_key(id_key), self)
-            if as_key(self.end_key) not in rows.columns:
+            if self.end_key == END_KEY and END_KEY not in rows.columns:
                 return np.zeros(rows.count, bool), ids
         return rows.numbers(as_key(self.end_key), self) != 0, ids

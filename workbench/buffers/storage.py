@@ -108,7 +108,7 @@ class Storage(ABC):
             if leaf != expected:
                 fix = "Give it the same dtype and shape in every item."
                 if leaf.dtype == expected.dtype:
-                    fix += " Varying shapes need ListStorage, or a ragged column of tokens."
+                    fix += " Varying shapes need ListStorage, or NonTensorData around each."
                 raise ValueError(f"{name(key)} is {leaf}, but other items have {expected}. {fix}")
         return expected
 
@@ -171,8 +171,11 @@ class ListStorage(Storage):
 
 
 def own_copies(values: Any) -> list[Any]:
-    """Copies of the values that are tensors or lists of them. Other objects are shared."""
-    return [
-        v.detach().clone() if isinstance(v, Tensor) else own_copies(v) if type(v) is list else v
-        for v in values
-    ]
+    """Copies of the values that are tensors, arrays or lists of them. Other objects are shared."""
+    return [v.detach().clone() if isinstance(v, Tensor) else _own_copy(v) for v in values]
+
+
+def _own_copy(value: Any) -> Any:
+    if type(value) is list:
+        return own_copies(value)
+    return value.copy() if isinstance(value, np.ndarray) else value

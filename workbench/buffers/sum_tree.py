@@ -1,7 +1,9 @@
 """The sum tree behind prioritised sampling, on tensors."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,7 +65,12 @@ class SumTree:
         A mass may be anything from 0 to :attr:`total`, both included; the total gives the last
         slot that has a priority. A slot with priority 0 is never returned.
         """
-        masses = as_floats(mass)
+        masses, total = as_floats(mass), self.total
+        # In float32, the total and so `torch.rand(n) * total` may round up past the true total.
+        if isinstance(mass, Tensor) and mass.is_floating_point():
+            rounded = mass.new_tensor(total).item()
+            if total < masses.max(initial=0) <= rounded < math.inf:
+                masses = np.asarray(masses.clip(max=total))
         return _beside(mass, self._tree.search(masses).reshape(masses.shape))
 
 

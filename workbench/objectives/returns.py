@@ -88,8 +88,10 @@ def td0_return(
 
     It looks at no other step, so it also suits a batch of unrelated transitions.
     """
-    _check(reward, gamma, {"next_value": next_value}, {"terminated": terminated})
-    return (reward + gamma * next_value.masked_fill(terminated, 0)).detach()
+    dtype = _check(reward, gamma, 0.0, {"next_value": next_value}, {"terminated": terminated})
+    # In half precision, the rounding of the product is as large as the discount.
+    bootstrap = next_value.to(torch.promote_types(dtype, torch.float32)).masked_fill(terminated, 0)
+    return (reward + gamma * bootstrap).detach().to(dtype)
 
 
 def _estimate(
@@ -103,19 +105,12 @@ def _estimate(
 ) -> Tensor:
     """The GAE advantage or, with no ``value``, the TD(λ) return."""
     values = {"next_value": next_value} | ({} if value is None else {"value": value})
-    _check(reward, gamma, values, {"done": done, "terminated": terminated})
+    dtype = _check(reward, gamma, lmbda, values, {"done": done, "terminated": terminated})
     if reward.ndim < 2 or reward.shape[-1] != 1:
         raise ValueError(
             f"The tensors must be [*batch, time, 1], but reward is {list(reward.shape)}. "
             "Add the last dimension with .unsqueeze(-1)."
         )
-    if not 0 <= lmbda <= 1:
-        raise ValueError(f"lmbda must be from 0 to 1, not {lmbda}.")
-    dtype = reward.dtype
-    for tensor in values.values():
-        dtype = torch.promote_types(dtype, tensor.dtype)
-    if not dtype.is_floating_point:
-        dtype = torch.float32
     scan = _scan_native if reward.is_cpu and not torch.compiler.is_compiling() else _scan_torch
     return scan(reward, value, next_value, done, terminated, gamma, float(lmbda), dtype).to(dtype)
 
@@ -179,8 +174,14 @@ def _scan_torch(
 
 
 def _check(
-    reward: Tensor, gamma: float | Tensor, values: dict[str, Tensor], flags: dict[str, Tensor]
-) -> None:
+    reward: Tensor,
+    gamma: float | Tensor,
+    lmbda: float,
+    values: dict[str, Tensor],
+    flags: dict[str, Tensor],
+) -> torch.dtype:
+    """Checks the arguments, and returns the dtype of the result."""
+    dtype = torch.bool
     for name, tensor in {"reward": reward, **values, **flags}.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
@@ -191,6 +192,7 @@ def _check(
             )
         if name in flags and tensor.dtype != torch.bool:
             raise TypeError(f"{name} must be bool, not {tensor.dtype}. Pass {name}.bool().")
+        dtype = torch.promote_types(dtype, tensor.dtype)
     extremes = [gamma]
     if isinstance(gamma, Tensor):
         sizes = zip(reversed(gamma.shape), reversed(reward.shape), strict=False)
@@ -201,6 +203,7 @@ def _check(
             )
         readable = gamma.numel() and not torch.compiler.is_compiling()
         extremes = [end.item() for end in gamma.aminmax()] if readable else []
-    for extreme in extremes:
-        if not 0 <= extreme <= 1:
-            raise ValueError(f"gamma must be from 0 to 1, not {extreme}.")
+    for name, number in [("lmbda", lmbda)] + [("gamma", end) for end in extremes]:
+        if getattr(number, "shape", ()) or not 0 <= number <= 1:
+            raise ValueError(f"{name} must be a number from 0 to 1, not {number!r}.")
+    return dtype if dtype.is_floating_point else torch.float32
