@@ -49,6 +49,8 @@ def test_each_loss_reaches_all_of_its_own_network_and_nothing_else(name):
 )
 def test_compiles_to_one_graph_with_the_same_result(name, options):
     loss, batch = build(name, **options)
+    if options:
+        batch["valid"], batch["priority_weight"] = torch.arange(32) < 10, torch.rand(32)
     torch.compiler.reset()
     compiled = seeded(torch.compile(loss, fullgraph=True, backend="eager"), batch)
     plain = seeded(loss, batch)
@@ -89,6 +91,38 @@ def test_padding_counts_in_neither_the_sum_nor_the_divisor(name):
     torch.testing.assert_close(loss(batch)["loss"], expected)
     batch["valid"] = torch.zeros(32, dtype=torch.bool)
     assert loss(batch)["loss"] == 0
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_what_the_padding_holds_reaches_no_loss_and_no_gradient(name):
+    loss, batch = build(name)
+    batch["valid"] = (torch.arange(32) < 10).float()
+    spoiled = batch.clone()
+    for key, leaf in spoiled.items(include_nested=True, leaves_only=True):
+        if key != "valid":
+            leaf[10:] = torch.nan if leaf.is_floating_point() else -100
+    weights = [weight for weight in loss.parameters() if weight.requires_grad]
+    outs = [seeded(loss, steps) for steps in (spoiled, batch)]
+    torch.testing.assert_close(*(out.to_dict() for out in outs))
+    torch.testing.assert_close(*(torch.autograd.grad(out["loss"], weights) for out in outs))
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_padding_reaches_no_advantage(name):
+    loss, batch = build(name)
+    batch["next", "done"][9] = batch["next", "terminated"][9] = False
+    expected = loss.with_advantages(batch[:10])["advantage"]
+    batch["valid"] = torch.arange(32) < 10
+    torch.testing.assert_close(loss.with_advantages(batch)["advantage"][:10], expected)
+
+
+@pytest.mark.parametrize("name", OFF_POLICY)
+def test_float64_rewards_train_float32_networks(name):
+    loss, batch = build(name)
+    expected = seeded(loss, batch)["loss"]
+    batch["next", "reward"] = batch["next", "reward"].double()
+    torch.testing.assert_close(total := seeded(loss, batch)["loss"], expected)
+    total.backward()
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)

@@ -14,12 +14,20 @@ _SOURCES = {
 
 
 def read(batch: TensorDictBase, key: Key) -> Tensor:
-    """An entry of the batch, or an error that says where it should come from."""
+    """An entry of the batch, with 0 at steps that are not ``valid``."""
     value = batch.get(key, None)
     if value is None:
         fix = _SOURCES.get(str(key), "Pass steps as env.rollout returns them.")
         raise KeyError(f"The batch has no {key!r}. {fix}")
-    return value
+    if key == "valid" or (valid := valid_steps(batch)) is None:
+        return value
+    # Masking the loss is not enough: a NaN in the padding would reach the weights as 0 × NaN.
+    return value.masked_fill(~valid.view(valid.shape + (1,) * (value.ndim - valid.ndim)), 0)
+
+
+def valid_steps(batch: TensorDictBase) -> Tensor | None:
+    """Which steps count, or ``None`` if the batch has no padding."""
+    return None if batch.get("valid", None) is None else per_step(batch, "valid").bool()
 
 
 def per_step(batch: TensorDictBase, key: Key) -> Tensor:
@@ -38,19 +46,18 @@ def per_step(batch: TensorDictBase, key: Key) -> Tensor:
 def bellman(batch: TensorDictBase, next_value: Tensor, gamma: float) -> Tensor:
     """``r + γ V(s')``. Only termination drops ``V(s')``; a time limit does not."""
     terminated = per_step(batch, ("next", "terminated")).bool()
-    return per_step(batch, ("next", "reward")) + gamma * next_value.masked_fill(terminated, 0.0)
+    reward = per_step(batch, ("next", "reward")).to(next_value.dtype)
+    return reward + gamma * next_value.masked_fill(terminated, 0.0)
 
 
-def mean(batch: TensorDictBase, losses: Tensor) -> Tensor:
+def mean(batch: TensorDictBase, losses: Tensor, weighted: bool = True) -> Tensor:
     """The mean of ``[*batch]`` losses over the ``valid`` steps, each times its replay weight."""
     if not losses.numel():
         raise ValueError(f"The batch has no steps: its size is {list(batch.batch_size)}.")
-    keys = batch.keys()
-    if "priority_weight" in keys:
+    if weighted and batch.get("priority_weight", None) is not None:
         losses = losses * per_step(batch, "priority_weight")
-    if "valid" not in keys:
+    if (valid := valid_steps(batch)) is None:
         return losses.mean()
-    valid = per_step(batch, "valid")
     return losses.where(valid, 0.0).sum() / valid.sum().clamp(min=1)
 
 

@@ -29,6 +29,8 @@ def _gae(
     rollout: TensorDictBase, value: Tensor, next_value: Tensor, gamma: float, lmbda: float
 ) -> tuple[Tensor, Tensor]:
     ends = {k: per_step(rollout, ("next", k))[..., None] for k in ("reward", "done", "terminated")}
+    if "valid" in rollout:  # An episode that runs into padding was cut short there.
+        ends["done"] = ends["done"] | ~per_step(rollout, "valid").bool().roll(-1, -1)[..., None]
     return gae(**ends, value=value, next_value=next_value, gamma=gamma, lmbda=lmbda)
 
 
@@ -149,4 +151,4 @@ class PPOLoss(A2CLoss):
         every = torch.ones_like(old, dtype=torch.bool)
         loss = surrogates.clip(log_prob, old, advantage, every, low=self.clip, high=self.clip)
         outside = (log_prob.detach() - old).expm1().abs() > self.clip
-        return loss, {"clipped": mean(batch, outside.float())}
+        return loss, {"clipped": mean(batch, outside.float(), weighted=False)}

@@ -68,7 +68,8 @@ class SACLoss(OffPolicyLoss):
         if wanted is None:
             wanted = (self.policy.radius.log() - 1).expand(action.shape[-1]).sum()
         losses["alpha"] = -self.log_alpha * mean(batch, log_prob.detach() + wanted)
-        return report(losses, alpha=alpha, entropy=-log_prob.mean(), td_error=td_error)
+        entropy = -mean(batch, log_prob.detach(), weighted=False)
+        return report(losses, alpha=alpha, entropy=entropy, td_error=td_error)
 
     # REDQ and CQL are SAC with other answers to these three.
 
