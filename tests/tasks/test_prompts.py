@@ -20,6 +20,7 @@ ROWS = [
 ]
 CSV = 'prompt,answer\n"Café price, in €?",007\n"Say ""half"";\nthen stop",1/2\n'
 RECORDS = [{"prompt": row["messages"][0]["content"], "answer": row["answer"]} for row in ROWS]
+COLUMNS = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
 
@@ -65,6 +66,8 @@ def test_encodings_and_line_ends_give_the_same_rows(load, name, text, newline, e
         ),
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.json", json.dumps({"version": 1, "data": RECORDS})),
+        ("a.json", json.dumps(COLUMNS)),
+        ("a.json", json.dumps({name: dict(enumerate(column)) for name, column in COLUMNS.items()})),
         ("a.json", JSONL),
         ("a.jsonl", f"```json\n{JSONL}```\n"),
         ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n \n{}\n")),
@@ -73,6 +76,11 @@ def test_encodings_and_line_ends_give_the_same_rows(load, name, text, newline, e
 )
 def test_files_as_people_save_them_give_the_same_rows(load, name, content):
     assert load(name, content) == ROWS
+
+
+def test_json_columns_of_unequal_length_are_refused(load):
+    with pytest.raises(ValueError, match="'prompt' and 'answer' hold different rows"):
+        load("a.json", json.dumps(COLUMNS | {"answer": ["007"]}))
 
 
 def test_every_kind_of_source_gives_the_same_rows(tmp_path):

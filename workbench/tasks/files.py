@@ -44,7 +44,7 @@ def file_records(path: Path, names: Collection[str], encoding: str | None) -> Re
     if fence := re.match(r"\s*```\w*(?=\n)", text):  # Pasted from a chat.
         text = text[fence.end() :].rstrip().removesuffix("```")
     if "json" in "".join(path.suffixes[-2:]).lower() or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _json_records(text)
+        return _json_records(text, names)
     return delimited_records(text, names)
 
 
@@ -84,7 +84,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_records(text: str) -> Records:
+def _json_records(text: str, names: Collection[str]) -> Records:
     """One reader for JSON Lines and for a JSON list, so that both can name a row's line."""
     decoder = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=_unique_keys)
 
@@ -114,6 +114,8 @@ def _json_records(text: str) -> Records:
         whole_file, position = position == first and skip(end) == len(text), skip(end)
         if whole_file and isinstance(record, dict) and (key := _wrapper_key(record)):
             yield from ((f"{key!r} item {i}", item) for i, item in enumerate(record[key], 1))
+        elif whole_file and not is_list and _is_by_column(record, names):
+            yield from _transposed(record)
         else:
             yield f"line {line}", record
     if is_list:
@@ -126,6 +128,32 @@ def _wrapper_key(record: dict[str, Any]) -> str | None:
     keys = [key for key in usual if isinstance(record.get(key), list)]
     is_row = {"prompt", "question", "problem", "messages"} & {key.lower() for key in record}
     return keys[0] if len(keys) == 1 and not is_row else None
+
+
+def _is_by_column(record: Any, names: Collection[str]) -> bool:
+    """Whether it is like ``{"prompt": ["Hi"]}``, or pandas' ``{"prompt": {"0": "Hi"}}``."""
+    if not isinstance(record, dict) or not all(isinstance(c, dict | list) for c in record.values()):
+        return False
+    return any(
+        all(isinstance(x, str) and (isinstance(column, list) or x.isdigit()) for x in column)
+        for name, column in record.items()
+        if column and name.strip().casefold() in names
+    )
+
+
+def _transposed(table: dict[str, Any]) -> Records:
+    columns = {
+        name: column if isinstance(column, dict) else {str(i): v for i, v in enumerate(column)}
+        for name, column in table.items()
+    }
+    first, keys = next(iter(columns.items()))
+    for name, column in columns.items():
+        if column.keys() != keys.keys():
+            raise ValueError(
+                f"the columns {first!r} and {name!r} hold different rows. "
+                "Give each column a value for every row."
+            )
+    return ((f"index {key}", {name: columns[name][key] for name in columns}) for key in keys)
 
 
 def _parquet_records(path: Path) -> Records:
