@@ -2,10 +2,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 
 import workbench as wb
 from tests.envs.helpers import Counter, Rows, Words, constant, flat
+from workbench.envs.records import objects
 
 
 def test_a_rollout_records_each_step_of_an_env_that_updates_in_place():
@@ -179,3 +180,47 @@ def test_a_subclass_of_a_library_env_is_heard():
             return super()._step(td).set("reward", 5.0)
 
     assert flat(Generous("CartPole-v1").rollout(2)["next", "reward"]) == [5, 5]
+
+
+@pytest.mark.parametrize("make", [Counter, lambda: Counter().append_transform(wb.StepCounter())])
+def test_a_policy_that_works_in_place_cannot_rewrite_the_past(make):
+    action = torch.zeros(1)
+
+    def policy(td):
+        td["observation"] *= 10
+        td["done"].fill_(True)
+        return td.set("action", action.add_(1))
+
+    out = make().rollout(3, policy)
+    assert flat(out["next", "observation"]) == flat(out["action"]) == [1, 2, 3]
+    assert not out["next", "done"].any()
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_list_that_an_env_appends_to_is_recorded_as_it_was(batched):
+    class Diary(Words):
+        def _reset(self, td):
+            self.lines = NonTensorData({"lines": []})
+            return {"seen": {"diary": self.lines}}
+
+        def _step(self, td):
+            self.lines.data["lines"].append("a")
+            return {"seen": {"diary": self.lines}}
+
+    out = wb.SerialEnv(1, Diary).rollout(3)[0] if batched else Diary().rollout(3)
+    assert [len(day["lines"]) for day in out["seen", "diary"]] == [0, 1, 2]
+
+
+def test_text_and_nested_memory_do_not_outlive_their_episode():
+    class Nested(Counter):
+        def _reset(self, td):
+            return super()._reset(td).set(("agent", "seen"), self.count)
+
+    def policy(td):
+        found.append((td.get("note", None), td.get(("agent", "memory"), None)))
+        td.update({"note": objects(["x", "y"]), ("agent", "memory"): torch.ones(2, 1)})
+        return constant(0)(td)
+
+    found = []
+    Nested([1, 9]).rollout(2, policy, False)
+    assert found[1][0].tolist() == [None, "y"] and flat(found[1][1]) == [0, 1]

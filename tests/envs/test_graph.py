@@ -5,7 +5,7 @@ import math
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -144,6 +144,7 @@ def test_random_graphs_give_the_same_result_concurrently_as_in_turn(seed):
         (lambda td: {"observation": 1}, "wrote 'observation'"),
         (lambda td: td.pop("observation"), "wrote 'observation'"),
         (lambda td: td["observation"].add_(1) is None or None, "changed 'observation' in place"),
+        (lambda td: td.to_tensordict().add_(1) is None or None, "changed 'observation' in place"),
         (lambda td: td["g", "x"], r"\('g', 'x'\) is not there"),
         (lambda td: td["observation"], "returned a Tensor"),
     ],
@@ -203,6 +204,20 @@ def test_an_executor_can_be_given_and_keeps_the_callers_grad_mode():
     with ThreadPoolExecutor(1, "mine") as pool, torch.no_grad():
         out = step(Do(work, [], ["where", "grad"]), concurrent=pool)
     assert out["where"].startswith("mine") and not out["grad"]
+
+
+def test_threads_keep_the_callers_autocast():
+    square = Do(lambda td: {"product": torch.ones(2, 2) @ torch.ones(2, 2)}, [], ["product"])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert step(square)["product"].dtype == torch.bfloat16
+    assert step(square)["product"].dtype == torch.float32
+
+
+def test_what_cannot_run_a_graph_is_refused():
+    with pytest.raises(TypeError, match="True, False or an Executor, not 4"):
+        step(concurrent=4)
+    with ProcessPoolExecutor(1) as pool, pytest.raises(TypeError, match="lose its state"):
+        wb.TransformedEnv(Counter()).concurrent = pool
 
 
 class Term(wb.RewardTerm):

@@ -126,6 +126,13 @@ def test_a_bad_action_is_named(action, message):
         wb.GymEnv("CartPole-v1").rollout(1, lambda td: td.set("action", action))
 
 
+@pytest.mark.parametrize("missing", ["action", ("action", "inner"), ("action", "text")])
+def test_a_missing_part_of_an_action_is_named(missing):
+    env = wb.GymEnv(Mixed())
+    with pytest.raises(ValueError, match=r'"action" must .* not None'):
+        env.step(env.rand_action(env.reset()).exclude(missing))
+
+
 def test_a_vector_env_that_cannot_reset_one_row_is_refused():
     with pytest.raises(ValueError, match="num_envs=n"):
         wb.GymEnv(gym.make_vec("CartPole-v1", 2, "vector_entry_point"))

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 
 import workbench as wb
 from tests.envs.helpers import Counter, Rows, constant, flat
@@ -137,3 +138,48 @@ def test_a_transform_applies_to_stored_steps():
     assert flat(out["next", "reward"]) == [3, 3] and flat(steps["observation"]) == [0, 1]
     with pytest.raises(TypeError, match="live episodes"):
         wb.StepCounter()(steps)
+
+
+def test_envs_that_are_given_one_transform_keep_their_frames_and_bounds_apart():
+    shared, wide = wb.Compose(wb.CatFrames(2), wb.ActionScaling()), Counter(9)
+    wide.action_spec = wb.Bounded(-5, 5, 1)
+    makers = [lambda: Counter(2).append_transform(shared), lambda: wb.TransformedEnv(wide, shared)]
+    out = wb.SerialEnv(2, makers).rollout(3, constant(1), False)["next"]
+    assert out["observation"].tolist() == [[[0, 1], [1, 2], [0, 1]], [[0, 1], [1, 2], [2, 3]]]
+    assert flat(out["reward"]) == [[1] * 3, [5] * 3]
+
+
+@pytest.mark.parametrize("key", ["step_count", "episode_reward"])
+def test_what_a_transform_carries_may_only_be_changed_with_an_inverse(key):
+    env = wb.TransformedEnv(Counter(), wb.StepCounter(5), wb.StepCounter(3), wb.RewardSum())
+    for one_way in (wb.FunctionTransform(lambda x: x * 8, key), wb.ObservationNorm(key=key)):
+        with pytest.raises(ValueError, match=f"overwrites '{key}' and has no exact inverse"):
+            env.append_transform(one_way)
+    out = env.append_transform(affine(8, 0, key)).rollout(9, constant(1))
+    assert flat(out["next", key]) == [8, 16, 24]
+
+
+def test_a_transform_may_hand_its_view_to_a_module():
+    class Features(wb.Transform):
+        in_keys, out_keys = ["observation"], ["features"]
+
+        def forward(self, td):
+            return TensorDictModule(torch.neg, self.in_keys, self.out_keys)(td.to_tensordict())
+
+    assert flat(Counter().append_transform(Features()).rollout(2)["next", "features"]) == [-1, -2]
+
+
+def test_slips_in_a_transforms_definition_are_named():
+    class Misspelt(wb.Transform):
+        in_keys = out_keys = ("observation",)
+
+        def _call(self, td):
+            td["observation"] += 1
+
+    class TwoKeys(AddTen):
+        in_keys = ("observation", "reward")
+
+    with pytest.raises(TypeError, match="Misspelt has out_keys, but no forward"):
+        Counter().append_transform(Misspelt())
+    with pytest.raises(wb.TransformError, match="put several keys in a list"):
+        Counter().append_transform(TwoKeys()).rollout(1)

@@ -12,10 +12,13 @@ IDS = ("collector", "traj_ids")
 class Bias(nn.Module):
     def __init__(self):
         super().__init__()
-        self.bias, self.extra = nn.Parameter(torch.zeros(1)), 0.0
+        self.bias, self.inner = nn.Parameter(torch.zeros(1)), nn.Dropout(1.0)
+        self.inner.extra = 0.0  # Like an epsilon, this is in no state_dict.
 
     def forward(self, td):
-        return td.set("action", td["observation"] * 0 + self.bias + self.extra)
+        return td.set(
+            "action", td["observation"] * 0 + self.bias + self.inner(torch.tensor(self.inner.extra))
+        )
 
 
 def test_episodes_go_on_across_batches_of_frames():
@@ -91,11 +94,22 @@ def test_after_an_interrupt_new_episodes_start():
     assert flat(batch["observation"]) == [0, 1] and batch[IDS].tolist() == [1, 1]
 
 
+def test_an_evaluation_on_the_same_env_starts_new_episodes():
+    base = Counter()
+    base.prompts = ["This does not make it a ChatEnv."]
+    collector = wb.Collector(base.append_transform(wb.StepCounter()), frames_per_batch=2)
+    collector.collect()
+    base.rollout(7)
+    batch = collector.collect()
+    assert flat(batch["observation"]) == [0, 1] and flat(batch["next", "observation"]) == [1, 2]
+    assert batch[IDS].tolist() == [1, 1]
+
+
 def test_workers_act_with_the_policy_as_it_was_last_sent():
     policy = Bias()
     with wb.Collector(lambda: Counter(2), policy, frames_per_batch=6, workers=2) as collector:
         policy.bias.data.fill_(0.5)
-        policy.extra = 0.25
+        policy.eval().inner.extra = 0.25
         batch = collector.collect()
         assert batch[IDS].tolist() == [[0, 0, 2], [1, 1, 3]] and batch["action"].eq(0).all()
         collector.update_policy()

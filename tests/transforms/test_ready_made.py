@@ -103,6 +103,9 @@ def test_specs_follow_the_transforms(num_envs):
     [
         (lambda: wb.StepCounter(0), "at least 1"),
         (lambda: wb.ObservationNorm(scale=0), "scale positive"),
+        (lambda: run(wb.ObservationNorm([0.0, 1.0])), r"loc has shape \[2\]"),
+        (lambda: Words().append_transform(wb.ObservationNorm(key="text")).reset(), "not a tensor"),
+        (lambda: Words().append_transform(wb.CatFrames(2, key="text")).reset(), "not a tensor"),
         (lambda: wb.CatFrames(2, dim=0), "negative"),
         (lambda: run(wb.CatFrames(2, dim=-2), end=[2, 2]), "no dim -2"),
         (lambda: run(wb.ObservationNorm(key="obs")), "'obs' is not there"),
@@ -120,3 +123,9 @@ def test_specs_follow_the_transforms(num_envs):
 def test_misuse_is_named(call, message):
     with pytest.raises((ValueError, wb.TransformError), match=message):
         call()
+
+
+def test_a_function_that_returns_a_dict_gets_a_composite_spec():
+    env = Counter([2, 3]).append_transform(wb.FunctionTransform(lambda x: {"big": x > 1, "x": x}))
+    wb.check_env_specs(env)
+    assert env.observation_spec["observation", "big"].dtype == torch.bool

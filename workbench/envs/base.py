@@ -1,12 +1,12 @@
 """The env interface: reset, step and rollout on TensorDicts."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from workbench.envs.acting import Policy, act, act_on_copies, session
 from workbench.envs.mdp import carried
 from workbench.envs.outputs import completed
 from workbench.envs.records import (
@@ -14,10 +14,13 @@ from workbench.envs.records import (
     REWARDS,
     Entries,
     any_true,
+    cloned,
     constant,
     gather,
     is_group,
+    over_cleared,
     own,
+    snapshot,
     stack_entries,
     where,
     wrap,
@@ -28,8 +31,6 @@ from workbench.envs.specs import Composite, Spec
 if TYPE_CHECKING:
     from workbench.envs.transform import Transform
     from workbench.envs.transformed import TransformedEnv
-
-Policy = Callable[[TensorDict], TensorDict]
 
 
 class EnvBase(Seeded):
@@ -55,6 +56,7 @@ class EnvBase(Seeded):
     _complete = False
     _reads_only_action = False
     _last: Entries | None = None
+    _resets = 0  # By which a collector sees that someone else has used the env.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -149,8 +151,9 @@ class EnvBase(Seeded):
         return dict(td.items())
 
     def _first(self, given: Entries | None, size: torch.Size) -> tuple[Entries, torch.Size]:
+        self._resets += 1
         if given is not None:
-            td = TensorDict(given if self._complete else own(given), size)
+            td = TensorDict(given if self._complete else snapshot(given), size)
         out = self._reset(None if given is None else td)
         if not self.batch_locked and isinstance(out, TensorDictBase):
             size = out.batch_size
@@ -159,7 +162,7 @@ class EnvBase(Seeded):
     def _outcome(self, root: Entries, size: torch.Size) -> Entries:
         if self._complete:
             return dict(self._step(wrap(root, size)).items())
-        return completed(self._step(wrap(own(root), size)), size, self, "_step")
+        return completed(self._step(wrap(snapshot(root), size)), size, self, "_step")
 
     def rand_action(self, td: TensorDict) -> TensorDict:
         """The policy that draws `"action"` from `action_spec`."""
@@ -187,9 +190,8 @@ class EnvBase(Seeded):
         else:
             # The env sees only the mask, as it could take a final state for one to start from.
             kept, new = carried(root, outcome), self._first({"_reset": done}, size)[0]
-            if others := {key: value for key, value in kept.items() if key not in new}:
-                # Such as a policy's memory, which starts from zero.
-                new = new | dict(wrap(others, size).apply(torch.zeros_like).items())
+            # What a reset does not give, such as a policy's memory, starts from zero.
+            new = over_cleared(new, kept)
             out = where(done.squeeze(-1), {k: v for k, v in new.items() if k not in FLAGS}, kept)
             out |= dict.fromkeys(FLAGS, constant(False, size).to(done.device))
         self._last = out if self.batch_locked else None
@@ -226,19 +228,21 @@ class EnvBase(Seeded):
         self.bind(policy)
         with session(policy):
             td = self.reset() if start is None else start.copy()
-            policy = self.rand_action if policy is None else policy
             if not self.batch_locked:
                 return self._run_each_row(td, policy, max_steps)
             return self._run_together(td, policy, max_steps, break_when_any_done)
 
     def _run_together(
-        self, td: TensorDict, policy: Policy, max_steps: int | None, stop_at_end: bool
+        self, td: TensorDict, policy: Policy | None, max_steps: int | None, stop_at_end: bool
     ) -> TensorDict:
-        """The loop of `step` and `advance`, with no copies until the steps are stacked."""
+        """The loop of `step` and `advance`, on plain entries."""
         root, size = self._entries_of(td), self.batch_size
         roots, outcomes, never = [], [], constant(False, size)
         while True:
-            root = dict(act(policy, wrap(root, size)).items())
+            if policy is None:
+                root = dict(self.rand_action(wrap(root, size)).items())
+            else:
+                root = act_on_copies(policy, root, size)
             outcome = self._outcome(root, size)
             if "next" in root:
                 outcome = dict(root.pop("next").items()) | outcome
@@ -254,7 +258,9 @@ class EnvBase(Seeded):
             stack_entries(roots, dim) | {"next": wrap(stack_entries(outcomes, dim), size)}, size
         )
 
-    def _run_each_row(self, td: TensorDict, policy: Policy, max_steps: int | None) -> TensorDict:
+    def _run_each_row(
+        self, td: TensorDict, policy: Policy | None, max_steps: int | None
+    ) -> TensorDict:
         if td.ndim != 1:
             raise ValueError(
                 "An env with batch_locked = False must reset to one batch dimension, but "
@@ -263,7 +269,7 @@ class EnvBase(Seeded):
         live, latest = torch.arange(len(td)), torch.zeros(len(td), dtype=torch.int64)
         steps, index, total = [], [], 0
         while True:
-            td = self.step(act(policy, td))
+            td = self.step(cloned(act(self.rand_action if policy is None else policy, td)))
             steps.append(td)
             latest = latest.index_put((live,), total + torch.arange(len(live)))
             index.append(latest)
@@ -304,22 +310,3 @@ class EntriesEnv(EnvBase):
 
     def _outcome(self, root: Entries, size: torch.Size) -> Entries:
         return self._transition(root, size) if self._complete else super()._outcome(root, size)
-
-
-def session(policy: Any) -> AbstractContextManager[Any]:
-    """The context in which a policy keeps its caches from one call to the next, if it has one."""
-    method = getattr(policy, "session", None)
-    return method() if callable(method) else nullcontext()
-
-
-def act(policy: Policy, td: TensorDict) -> TensorDict:
-    """Call a policy, which may write into `td` or return only what is new."""
-    out = policy(td)
-    if out is td or out is None:
-        return td
-    if not isinstance(out, TensorDictBase):
-        raise TypeError(
-            f"A policy must return a TensorDict, not a {type(out).__name__}. "
-            'Wrap it, as in: lambda td: td.set("action", net(td["observation"])).'
-        )
-    return td.update(out)

@@ -42,15 +42,15 @@ class _BatchedEnv(EntriesEnv):
     _complete = True
 
     def __init__(self, n: int, make_env: Maker | Sequence[Maker]) -> None:
-        if not isinstance(n, int) or n < 1:
-            raise ValueError(f"The number of envs must be at least 1, not {n!r}.")
+        if not hasattr(n, "__index__") or n < 1:
+            raise ValueError(f"The number of envs must be a whole number of at least 1, not {n!r}.")
         makers = list(make_env) if isinstance(make_env, list | tuple) else [make_env] * n
         if len(makers) != n or not all(map(callable, makers)):
             raise TypeError(
                 f"Expected a function that makes an env, or a list of {n}, not {make_env!r}. "
                 'For example: lambda: wb.GymEnv("CartPole-v1").'
             )
-        self._n = n
+        self._n = n = int(n)
         self._start(makers)
         try:
             first, *others = self._all(_describe)

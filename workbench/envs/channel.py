@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import shutil
+from contextlib import suppress
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -99,7 +100,5 @@ class Channel:
 def _release(memory: SharedMemory | None) -> None:
     if memory is not None:
         memory.close()
-        try:  # noqa: SIM105
+        with suppress(FileNotFoundError):  # The other end was first.
             memory.unlink()
-        except FileNotFoundError:  # The other end was first.
-            pass

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from tensordict import TensorDict
 
-from workbench.envs.base import EnvBase, Policy, act, session
+from workbench.envs.acting import Policy, act, session
+from workbench.envs.base import EnvBase
 from workbench.envs.records import FLAGS, REWARDS
 from workbench.envs.transformed import INNER
 

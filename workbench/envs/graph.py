@@ -4,6 +4,7 @@ import inspect
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from workbench.envs.transform import Compose, Transform, TransformError
 from workbench.envs.view import Access, View, lookup, put
 
 Written = dict[Key, Any]
+_FORWARD = ("forward", "step", "reset")
 
 
 class Node:
@@ -45,6 +47,9 @@ class Node:
                 )
             both = declared or reads + writes
             self.inverse_access = Access(both, both, "inverse_keys", "inverse_keys")
+        elif writes and all(getattr(type(transform), m) is getattr(Transform, m) for m in _FORWARD):
+            raise TypeError(f"{transform} has out_keys, but no forward(self, td) to write them.")
+        self.one_way = not transform.has_inverse or transform._inverse_drifts
         held = transform.resources
         self.resources = list(held) if isinstance(held, list | tuple | set) else [held]
         self.after: dict[int, str] = {}
@@ -67,6 +72,20 @@ class Node:
                 if held is taken or (isinstance(held, str) and held == taken):
                     return f"shares {held if isinstance(held, str) else type(held).__name__}"
         return None
+
+    def check_leaves_alone(self, earlier: "Node") -> None:
+        """Refuse to change for good what an earlier node uses at both ends of a step."""
+        # An inverse that is nearly right serves for what is read, but not for what is carried.
+        used = (*earlier.access.writes, *(() if self.inverse_access else earlier.access.reads))
+        for key in earlier.root_access.reads if self.one_way else ():
+            if key not in self.root_access.reads and all(
+                any(overlap(key, each) for each in keys) for keys in (used, self.access.writes)
+            ):
+                raise ValueError(
+                    f"{self.transform} overwrites {key!r} and has no exact inverse, so "
+                    f"{earlier.transform} would get the changed value back at the next step. "
+                    "Write to another key, or give it an inverse."
+                )
 
     def call(self, method: str, view: View, *args: Any) -> Written:
         """Call one of the transform's methods, and return what it wrote to `view`."""
@@ -111,7 +130,8 @@ def _absorb(result: Any, view: View) -> None:
         result = {key: result.get(key) for key in result.keys(True, True, is_leaf=_is_leaf)}
     if isinstance(result, Mapping):
         for key, value in result.items():
-            view[key] = value
+            if not view.holds(key, value):  # A module hands its inputs back with its results.
+                view[key] = value
     elif result is not None and result is not view:
         raise TypeError(f"it returned a {type(result).__name__}. Set the result: td[key] = value")
 
@@ -136,9 +156,18 @@ def _merge(data: Entries, written: Written, size: torch.Size) -> None:
         put(data, key, value, size)
 
 
-def _run_elsewhere(grad: bool, inference: bool, node: Node, *args: Any) -> tuple[Written, float]:
-    # Autograd's modes belong to a thread, so they are handed over.
-    with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+def _modes() -> tuple[Any, ...]:
+    """Autograd's and autocast's modes. They belong to a thread, so they must be handed over."""
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
+    casts = {device: torch.get_autocast_dtype(device) for device in devices}
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts
+
+
+def _run_elsewhere(modes: tuple[Any, ...], node: Node, *args: Any) -> tuple[Written, float]:
+    grad, inference, casts = modes
+    with torch.inference_mode(inference), torch.set_grad_enabled(grad), ExitStack() as contexts:
+        for device, dtype in casts.items():
+            contexts.enter_context(torch.autocast(device, dtype))
         return node.run(*args)
 
 
@@ -160,6 +189,8 @@ class TransformGraph:
         for i, node in enumerate(self.nodes):
             reasons = enumerate(map(node.reason_to_follow, self.nodes[:i]))
             node.after = {j: reason for j, reason in reasons if reason}
+            for j in node.after:
+                node.check_leaves_alone(self.nodes[j])
         self.seconds: float | None = None
         self._pool: ThreadPoolExecutor | None = None
         self._running: dict[Future[Any], int] = {}
@@ -215,7 +246,7 @@ class TransformGraph:
         if isinstance(executor, bool):
             self._pool = self._pool or ThreadPoolExecutor(len(self.nodes) or 1, "transform")
             executor = self._pool
-        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        modes = _modes()
         results: dict[int, tuple[Written, float, float]] = {}
         started: dict[int, float] = {}
         while len(results) < len(self.nodes):
@@ -227,7 +258,7 @@ class TransformGraph:
                         _merge(seen, results[j][0], size)
                     started[i] = time.perf_counter()
                     args = seen, size, roots[i] if roots else None, rows
-                    self._running[executor.submit(_run_elsewhere, grad, inference, node, *args)] = i
+                    self._running[executor.submit(_run_elsewhere, modes, node, *args)] = i
             # On Windows, only a wait with a timeout can be interrupted.
             finished = wait(self._running, 0.2, FIRST_COMPLETED).done
             if any(future.exception() for future in finished):

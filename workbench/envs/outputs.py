@@ -6,13 +6,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from workbench.envs.records import Entries, constant, device_of, own
+from workbench.envs.records import Entries, constant, device_of, snapshot
 
 
 def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entries:
     """The entries of what `method` returned, with the reward and the flags in their shapes.
 
-    They are copies, so that an env that updates its tensors in place cannot rewrite the past.
+    They are copies, so that an env that updates its values in place cannot rewrite the past.
     """
     name, shape = f"{type(env).__name__}.{method}", (*size, 1)
     if type(returned) is not TensorDict or returned.batch_size != size:
@@ -22,7 +22,7 @@ def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entr
             returned = TensorDict(dict(returned.items()), size)
         except RuntimeError as error:
             raise ValueError(f"{name} must return batch size {[*size]}: {error}") from error
-    out = own(returned)
+    out = snapshot(returned)
     out.pop("_reset", None)
     if "next" in out:
         raise ValueError(f'{name} must return what goes under "next", not "next" itself.')

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import (
     NonTensorData,
@@ -74,6 +75,33 @@ def cloned(td: TensorDict) -> TensorDict:
     return wrap(own(td), td.batch_size, td)
 
 
+def snapshot(entries: Any) -> Entries:
+    """`own`, with copies of lists, dicts, sets and arrays too, for what users' code may hold."""
+    return {k: v.clone() if isinstance(v, Tensor) else _snapshot(v) for k, v in entries.items()}
+
+
+def _snapshot(entry: Any) -> Any:
+    if isinstance(entry, NonTensorStack):
+        cells = [_snapshot(cell) for cell in entry.tensordicts]
+        same = all(new is old for new, old in zip(cells, entry.tensordicts, strict=True))
+        return entry if same else NonTensorStack(*cells, stack_dim=entry.stack_dim)
+    if is_group(entry):
+        return wrap(snapshot(entry), entry.batch_size, entry)
+    data = entry.data
+    copy = copied(data)
+    return entry if copy is data else NonTensorData(data=copy, batch_size=entry.batch_size)
+
+
+def copied(value: Any) -> Any:
+    """A copy of nested lists, tuples, dicts, sets and arrays. Other objects are shared."""
+    kind = type(value)
+    if kind in (list, tuple, set):
+        return kind(map(copied, value))
+    if kind is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return value.copy() if kind is np.ndarray else value
+
+
 @lru_cache(maxsize=4096, typed=True)
 def _constant(value: float, size: torch.Size) -> Tensor:
     dtype = torch.float32 if isinstance(value, float) else None
@@ -113,6 +141,18 @@ def _blank(like: Any) -> Any:
     if is_group(like):
         return TensorDict({}, like.batch_size)
     return NonTensorData(data=None, batch_size=like.batch_size)
+
+
+def over_cleared(new: Entries, old: Any) -> Entries:
+    """`new`, with zeros or None for each entry that only `old` has, at any depth."""
+    out = dict(new)
+    for key, value in old.items():
+        if is_group(value):
+            inner = over_cleared(dict(new[key].items()) if key in new else {}, value)
+            out[key] = wrap(inner, value.batch_size, value)
+        elif key not in new:
+            out[key] = torch.zeros_like(value) if isinstance(value, Tensor) else _blank(value)
+    return out
 
 
 def stack(tds: Sequence[TensorDict], dim: int) -> TensorDict:

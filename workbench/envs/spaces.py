@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import NonTensorData, TensorDict
+from tensordict.utils import is_non_tensor
 
-from workbench.envs.records import objects
+from workbench.envs.records import copied, is_group, objects
 from workbench.envs.specs import Bounded, Categorical, Composite, NonTensor, Spec
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -55,7 +56,9 @@ def reader(space: Any, batch_size: Sequence[int]) -> Callable[[Any], Any]:
     if isinstance(space, _ARRAYS):
         dtype = _dtype(space)
         return lambda value: torch.from_numpy(np.asarray(value, dtype).copy())
-    return objects if batch_size else lambda value: NonTensorData(data=value, batch_size=())
+    if batch_size:
+        return lambda values: objects(copied(values))
+    return lambda value: NonTensorData(data=copied(value), batch_size=())
 
 
 def writer(space: Any, batch_size: Sequence[int]) -> Callable[[Any], Any]:
@@ -64,12 +67,20 @@ def writer(space: Any, batch_size: Sequence[int]) -> Callable[[Any], Any]:
         writers = {key: writer(part, batch_size) for key, part in parts.items()}
 
         def write_parts(entry: Any) -> Any:
+            if not is_group(entry):
+                raise ValueError(f'"action" must be a TensorDict for {space}, not {entry!r}.')
             values = {key: write(entry.get(str(key))) for key, write in writers.items()}
             return values if isinstance(space, spaces.Dict) else tuple(values.values())
 
         return write_parts
     if not isinstance(space, _ARRAYS):
-        return lambda entry: entry.tolist()
+
+        def write_objects(entry: Any) -> Any:
+            if not is_non_tensor(entry):
+                raise ValueError(f'"action" must hold a value of {space}, not {entry!r}.')
+            return entry.tolist()
+
+        return write_objects
     shape = torch.Size([*batch_size, *(space.shape or ())])
     count, whole = shape.numel(), space.dtype.kind != "f"
     single = isinstance(space, spaces.Discrete) and not batch_size

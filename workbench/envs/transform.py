@@ -44,6 +44,7 @@ class Transform(Seeded):
     inverse_keys: Sequence[Key] = ()
     resources: Sequence[object] = ()
     _inverse_drifts = False  # Whether the inverse can miss an earlier forward's input.
+    _per_env = False  # Whether it holds something of its env, so that each env takes a copy.
     _batch_size: Sequence[int] = ()  # Of the env that it was last appended to.
 
     def __init__(

@@ -1,7 +1,8 @@
 """An env seen through transforms."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,16 @@ from workbench.envs.records import FLAGS, REWARDS, Entries, own, path, wrap
 from workbench.envs.seeding import derive
 from workbench.envs.specs import Composite
 from workbench.envs.terms import RewardTerm
-from workbench.envs.transform import Transform
+from workbench.envs.transform import Compose, Transform
 from workbench.envs.view import lookup
 
 STATE_VERSION = 1
 # Holds the base env's own values of entries that a transform changed and cannot change back.
 INNER = "_inner"
+
+
+def _for_one_env(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
+    return tuple(copy.copy(t) if t._per_env else t for t in Compose(*transforms))
 
 
 class TransformedEnv(EntriesEnv):
@@ -44,12 +49,13 @@ class TransformedEnv(EntriesEnv):
     ) -> None:
         if not isinstance(env, EnvBase):
             raise TypeError(f"Expected an env, not {env!r}. Wrap a Gymnasium env in wb.GymEnv.")
+        transforms = _for_one_env(transforms)
         if isinstance(env, TransformedEnv):
             concurrent = env.concurrent if concurrent is None else concurrent
             transforms, env = (*env.transforms, *transforms), env.base_env
         self.base_env: EnvBase = env
         self.batch_size, self.batch_locked = env.batch_size, env.batch_locked
-        self.concurrent: bool | Executor = concurrent or False
+        self.concurrent = concurrent or False
         self._build(transforms)
 
     def _build(self, transforms: Sequence[Transform]) -> None:
@@ -65,12 +71,25 @@ class TransformedEnv(EntriesEnv):
         self._term_keys = [
             key for t in graph.transforms if isinstance(t, RewardTerm) for key in t.term_keys
         ]
-        lossy = [n for n in graph.nodes if not n.inverse_access or n.transform._inverse_drifts]
-        self._one_way = {path(key)[0] for n in lossy for key in n.access.writes} - {
-            *FLAGS,
-            *REWARDS,
-        }
+        lossy = [key for node in graph.nodes if node.one_way for key in node.access.writes]
+        self._one_way = {path(key)[0] for key in lossy} - {*FLAGS, *REWARDS}
         vars(self).pop("observation_spec", None)
+
+    @property
+    def concurrent(self) -> bool | Executor:
+        """Whether independent transforms run at the same time, or the executor that runs them."""
+        return self._concurrent
+
+    @concurrent.setter
+    def concurrent(self, value: bool | Executor) -> None:
+        if isinstance(value, ProcessPoolExecutor):
+            raise TypeError(
+                "A process pool would run a new copy of each transform at every step, and lose its "
+                "state and its generator. Use concurrent=True."
+            )
+        if not isinstance(value, bool) and not hasattr(value, "submit"):
+            raise TypeError(f"concurrent must be True, False or an Executor, not {value!r}.")
+        self._concurrent = value
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
@@ -80,7 +99,7 @@ class TransformedEnv(EntriesEnv):
     def append_transform(self, transform: Transform) -> "TransformedEnv":
         """Add a transform to this env, after the others, and return the env."""
         old = self.graph
-        self._build([*self.transforms, transform])
+        self._build([*self.transforms, *_for_one_env([transform])])
         old.close()
         return self
 

@@ -52,6 +52,12 @@ def _within(key: Key, declared: Iterable[Key]) -> bool:
     )
 
 
+def _undeclared(verb: str, key: Key, where: str, declared: Iterable[Key]) -> LookupError:
+    nested = any(type(each) is tuple and key in each for each in declared)
+    hint = ". A tuple is one nested key: put several keys in a list" if nested else ""
+    return LookupError(f"it {verb} {key!r}, which is not in its {where} {[*declared]}{hint}")
+
+
 class View:
     """A transform's declared entries. Read, set, pop and test them as in a TensorDict.
 
@@ -74,7 +80,7 @@ class View:
         if key not in self._access.reads and not (
             _within(key, self._access.reads) or _within(key, self.written)
         ):
-            raise LookupError(f"it read {key!r}, which is not in its {self._access.read_by}")
+            raise _undeclared("read", key, self._access.read_by, self._access.reads)
         return lookup(self._data, key)
 
     def __contains__(self, key: Key) -> bool:
@@ -118,9 +124,9 @@ class View:
         if type(key) is tuple and len(key) == 1:
             key = key[0]
         if not _within(key, self._access.writes):
-            where = self._access.written_by
-            reason = f"is not in its {where}" if where else "is part of the step's input"
-            raise LookupError(f"it wrote {key!r}, which {reason}")
+            if self._access.written_by is None:
+                raise LookupError(f"it wrote {key!r}, which is part of the step's input")
+            raise _undeclared("wrote", key, self._access.written_by, self._access.writes)
         put(self._data, key, value, self.batch_size)
         self.written.pop(key, None)  # The writes are replayed in order.
         self.written[key] = value
@@ -146,7 +152,16 @@ class View:
 
     def to_tensordict(self) -> TensorDict:
         """The declared inputs, as a TensorDict."""
-        return TensorDict({key: self.entry(key) for key in self.keys()}, self.batch_size).copy()
+        td = TensorDict({key: self.entry(key) for key in self.keys()}, self.batch_size).copy()
+        for key, leaf in td.items(True, True):
+            self._watch(key, leaf)
+        return td
+
+    def holds(self, key: Key, value: Any) -> bool:
+        """Whether `value` is the very input that is under `key`, and is not to be written."""
+        return (
+            not _within(key, self._access.writes) and lookup(self._data, key) is value is not None
+        )
 
     def check_unchanged(self) -> None:
         """Raise if a tensor that was only to be read was changed in place."""

@@ -194,7 +194,7 @@ class Workers:
 
     def _death(self, i: int) -> WorkerError:
         self._torn = False
-        self.processes[i].join(1.0)
+        self.processes[i].join(_GRACE)  # After sys.exit, the pipe closes well before the process.
         code = self.processes[i].exitcode
         for busy in self._owing:
             self.processes[busy].kill()

@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EnvBase, Policy
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
 from workbench.envs.batched import make_env
 from workbench.envs.records import concatenate, stack
 from workbench.envs.seeding import derive
@@ -107,8 +108,8 @@ class Collector:
     def update_policy(self, policy: Policy | None = None) -> None:
         """Give the workers the policy as it is now, or switch to another, from the next batch on.
 
-        Workers get the weights and buffers of a module or a language model, and a new copy of any
-        other callable. In this process the live policy acts, so only a switch does anything.
+        Workers get the weights and settings of a language model, and a new copy of any other
+        policy. In this process the live policy acts, so only a switch does anything.
         """
         weights = weights_of(self.policy) if policy is None or policy is self.policy else None
         self.policy = self.policy if policy is None else policy
@@ -153,5 +154,5 @@ def _start_loop(
 
 
 def _settings(policy: Any) -> dict[str, Any]:
-    """A policy's plain attributes, such as a version, a temperature or an epsilon."""
+    """A policy's plain attributes, such as its version and its temperature."""
     return {key: v for key, v in vars(policy).items() if isinstance(v, bool | int | float | str)}

@@ -8,22 +8,20 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from workbench.chat.policy import ChatPolicy
 from workbench.chat.rollouts import episodes as chat_episodes
-from workbench.envs.base import EnvBase, act, session
+from workbench.envs.acting import act, session
+from workbench.envs.base import EnvBase
+from workbench.envs.chat import ChatEnv
 from workbench.envs.records import concatenate, device_of
 
 TRAJECTORY = ("collector", "traj_ids")
 
 
-def _module(policy: Any) -> nn.Module | None:
-    module = policy if isinstance(policy, nn.Module) else getattr(policy, "model", None)
-    return module if isinstance(module, nn.Module) else None
-
-
 def weights_of(policy: Any) -> dict[str, Any] | None:
-    """The state of a module or of a language model, or None for another kind of policy."""
-    module = _module(policy)
-    return None if module is None else dict(module.state_dict())
+    """The state of a language model, or None for another kind of policy."""
+    model = getattr(policy, "model", None) if isinstance(policy, ChatPolicy) else None
+    return dict(model.state_dict()) if isinstance(model, nn.Module) else None
 
 
 class Loop:
@@ -39,7 +37,8 @@ class Loop:
         seed: int | None,
         place: tuple[int, int] = (0, 1),
     ) -> None:
-        self.rows, self.chat = env.batch_size.numel(), hasattr(env, "prompts")
+        self.base: EnvBase = getattr(env, "base_env", env)
+        self.rows, self.chat = env.batch_size.numel(), isinstance(self.base, ChatEnv)
         if self.chat and (frames or episodes):
             raise ValueError(
                 "A ChatEnv's batch is prompts_per_batch x group_size episodes. Set those, and "
@@ -60,6 +59,7 @@ class Loop:
         self.device = None if device is None else torch.device(device)
         self.index, self.count = place
         self.td: TensorDict | None = None
+        self.resets = 0  # The env's count of them when `td` was current.
         self.numbered = 0  # Episodes that have been given an id.
         self.ids = torch.zeros(0, dtype=torch.int64)  # Of each row's current episode.
         self.unfinished: dict[int, list[TensorDict]] = {}
@@ -69,11 +69,11 @@ class Loop:
         self.numbered += n
         return torch.arange(self.numbered - n, self.numbered) * self.count + self.index
 
-    def _act(self, td: TensorDict) -> TensorDict:
-        if self.policy is None:
-            return self.env.rand_action(td)
-        if self.device is None:
-            return act(self.policy, td)
+    @property
+    def _act(self) -> Any:
+        return self.policy if self.policy is None or self.device is None else self._act_on_device
+
+    def _act_on_device(self, td: TensorDict) -> TensorDict:
         moved = td.to(self.device).copy()
         before, home = dict(moved.items()), device_of(td)
         for key, value in act(self.policy, moved).items():
@@ -98,9 +98,9 @@ class Loop:
         return concatenate([self.finished.popleft() for _ in range(self.episodes)])
 
     def _steps(self, most: int | None, stop_at_end: bool) -> TensorDict:
-        # An error or an interrupt loses the steps so far, so new episodes start after one.
+        # New episodes start after an error, an interrupt, or another's use of the env.
         env, td, self.td = self.env, self.td, None
-        if td is None:
+        if td is None or self.resets != self.base._resets:
             td, self.ids, self.unfinished = env.reset(), self._new_ids(self.rows), {}
         batch = env._run_together(td, self._act, most, stop_at_end)
         ended = batch["next", "done"].reshape(self.rows, -1).cpu()
@@ -110,6 +110,7 @@ class Loop:
         )
         ids = torch.cat([self.ids[None], fresh]).cummax(0).values.T
         self.ids, self.td = ids[:, -1], env.advance(batch[..., -1])
+        self.resets = self.base._resets
         return batch.set(TRAJECTORY, ids[:, :-1].reshape(batch.batch_size).clone())
 
     def _finish_some(self) -> None:
@@ -134,9 +135,7 @@ class Loop:
 
     def load_weights(self, weights: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         """In a worker: bring the copy of the policy up to date."""
-        module = _module(self.policy)
-        assert module is not None
-        module.load_state_dict(weights)
+        self.policy.model.load_state_dict(weights)
         vars(self.policy).update(settings)
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ class ActionScaling(Transform):
     """Maps actions from `low`..`high` onto the env's bounds. Actions outside are clipped."""
 
     inverse_keys = ("action",)
+    _per_env = True
 
     def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
         if not -math.inf < low < high < math.inf:

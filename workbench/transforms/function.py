@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from workbench.envs.blocking import wait_for
-from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, path
+from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, is_group, path
 from workbench.envs.specs import Composite, NonTensor, Spec, Unbounded
 from workbench.envs.transform import Transform
 from workbench.envs.view import View
@@ -68,12 +69,10 @@ class FunctionTransform(Transform):
             sample = spec.rand(size, torch.Generator().manual_seed(0))
             results = _call(self.fn, [sample[key] for key in self.inner], self.outer)
             for key, result in zip(self.outer, results, strict=True):
-                value = sample.set("result", result).get("result")
-                if key in observed and isinstance(value, torch.Tensor):
-                    spec[key] = Unbounded(value.shape[len(size) :], value.dtype)
-                elif key in observed:
-                    spec[key] = NonTensor()
-                del sample["result"]
+                if key in observed:
+                    spec[key] = _spec_like(
+                        TensorDict({}, size).set("x", result).get("x"), len(size)
+                    )
         return spec
 
     def transform_action_spec(self, spec: Spec) -> Spec:
@@ -82,6 +81,14 @@ class FunctionTransform(Transform):
     def __repr__(self) -> str:
         fn = self.fn or self.inverse_fn
         return f"FunctionTransform({getattr(fn, '__name__', type(fn).__name__)})"
+
+
+def _spec_like(value: Any, batch_dims: int) -> Spec:
+    if isinstance(value, torch.Tensor):
+        return Unbounded(value.shape[batch_dims:], value.dtype)
+    if is_group(value):
+        return Composite({key: _spec_like(part, batch_dims) for key, part in value.items()})
+    return NonTensor()
 
 
 def _call(fn: Callable[..., Any], inputs: list[Any], keys: list[Key]) -> Sequence[Any]:

@@ -16,6 +16,12 @@ def _floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.float32
 
 
+def _tensor(td: View, key: Key) -> Tensor:
+    if not isinstance(value := td[key], Tensor):
+        raise TypeError(f"{key!r} is not a tensor. Name one with key=, as in ('observation', 'x')")
+    return value
+
+
 class ObservationNorm(Transform):
     """Replaces an observation by `(observation - loc) / scale`.
 
@@ -38,10 +44,11 @@ class ObservationNorm(Transform):
         self._dtype: torch.dtype | None = None
 
     def _observe(self, td: View, rows: Tensor | None) -> None:
-        self._dtype = td[self.key].dtype
+        value = _tensor(td, self.key)
+        self._dtype = value.dtype
         if self.frozen or self._fixed:
             return
-        value = td[self.key].detach().cpu().double()
+        value = value.detach().cpu().double()
         value = value.reshape(-1, *value.shape[len(td.batch_size) :])
         value = value if rows is None else value[rows.flatten().cpu()]
         if not value.isfinite().all():
@@ -68,7 +75,14 @@ class ObservationNorm(Transform):
         return (value - self.loc.to(value)) / self.scale.to(value)
 
     def forward(self, td: View) -> None:
-        td[self.key] = self._apply(td[self.key])
+        value = _tensor(td, self.key)
+        for name, given in (("loc", self.loc), ("scale", self.scale)):
+            pairs = zip(given.shape[::-1], value.shape[::-1], strict=False)
+            if given.ndim > value.ndim or any(a not in (1, b) for a, b in pairs):
+                raise ValueError(
+                    f"its {name} has shape {[*given.shape]}, but {self.key!r} has {[*value.shape]}"
+                )
+        td[self.key] = self._apply(value)
 
     def inverse(self, td: View) -> None:
         value = td[self.key].to(_floating(td[self.key].dtype))
@@ -107,6 +121,8 @@ class CatFrames(Transform):
         key: The observation.
     """
 
+    _per_env = True
+
     def __init__(self, n: int, dim: int = -1, key: Key = "observation") -> None:
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
@@ -121,7 +137,7 @@ class CatFrames(Transform):
             raise ValueError("CatFrames keeps frames for each row, so it needs a batch-locked env.")
 
     def reset(self, td: View, rows: Tensor | None) -> None:
-        frame = td[self.key]
+        frame = _tensor(td, self.key)
         if frame.ndim + self.dim < len(td.batch_size):
             shape = [*frame.shape[len(td.batch_size) :]]
             raise ValueError(f"{self.key!r} has shape {shape} a row, which has no dim {self.dim}")
