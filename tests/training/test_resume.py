@@ -103,6 +103,18 @@ def test_an_interrupted_trainer_goes_on_in_the_same_notebook():
     assert untimed(trainer.train(5, progress=False)) == unbroken()[0]
 
 
+def test_a_failed_sync_keeps_its_step_and_is_made_again_before_the_next(tmp_path):
+    sampler = tiny_policy(max_new_tokens=4)
+    trainer = make_trainer(out=tmp_path, sampler=sampler)
+    sampler.sync = Mock(side_effect=ConnectionError)
+    with pytest.raises(ConnectionError):
+        trainer.train(2, progress=False)
+    assert checkpoints.latest(tmp_path).name == "step-000001"
+    del sampler.sync
+    assert trainer.step()["logprob_gap"] < 1e-4
+    assert trainer.run.rollout(2)["policy_version"].unique().tolist() == [1]
+
+
 def test_a_kill_leaves_half_written_files_that_are_passed_over(tmp_path):
     trainer = start(out=tmp_path)
     trainer.train(2, progress=False)

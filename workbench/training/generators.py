@@ -11,18 +11,20 @@ import torch
 def global_states() -> dict[str, Any]:
     """A reward function or a simulated user may draw from any of the three global generators."""
     kind, keys, *rest = np.random.get_state()
+    version, words, gauss = random.getstate()
     return {
         "torch": to_text(torch.get_rng_state()),
-        "python": random.getstate(),
-        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        "python": [version, _encode(np.array(words, "<u4")), gauss],
+        "numpy": [kind, _encode(np.asarray(keys, "<u4")), *rest],
     }
 
 
 def restore_globals(states: dict[str, Any]) -> None:
     torch.set_rng_state(from_text(states["torch"]))
     version, words, gauss = states["python"]
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(tuple(states["numpy"]))
+    random.setstate((version, tuple(_decode(words, "<u4").tolist()), gauss))
+    kind, keys, *rest = states["numpy"]
+    np.random.set_state((kind, _decode(keys, "<u4"), *rest))
 
 
 def seed_globals(seed: int) -> None:
@@ -32,8 +34,16 @@ def seed_globals(seed: int) -> None:
 
 
 def to_text(state: torch.Tensor) -> str:
-    return base64.b64encode(state.numpy().tobytes()).decode()
+    return _encode(state.numpy())
 
 
 def from_text(text: str) -> torch.Tensor:
-    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+    return torch.tensor(_decode(text, "u1"))
+
+
+def _encode(numbers: np.ndarray) -> str:
+    return base64.b64encode(numbers.tobytes()).decode()
+
+
+def _decode(text: str, dtype: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype)

@@ -1,8 +1,10 @@
 """Keeps a trainer's run folder whole through interrupts, errors and resuming."""
 
 import logging
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDict
@@ -10,6 +12,8 @@ from tensordict import TensorDict
 from workbench.training import checkpoints, files, generators, provenance
 from workbench.training.interrupts import uninterrupted
 from workbench.training.run import Run
+from workbench.wrappers import ranks
+from workbench.wrappers.ranks import on_first_rank
 
 logger = logging.getLogger("workbench")
 
@@ -19,15 +23,16 @@ class Keeper:
 
     Until a step changes the weights or the buffer, all that it has moved is the data position and
     the generators. Those are small, so they are noted at its start and put back if it fails.
+    Under ``torchrun``, every rank makes each call, and rank 0 does the writing.
     """
 
     def __init__(self, run: Run, trainer: Any, resume: bool) -> None:
         self.run, self._trainer = run, trainer
         self._before_step: dict[str, Any] | None = None  # Set while a step is under way.
-        self._torn = False
+        self._torn = self._interrupted = False
         self._owns_folder = self._written = False
-        if resume and run.path is not None and (run.path / "config.json").exists():
-            self._resume()
+        if resume and run.path is not None and on_first_rank((run.path / "config.json").exists):
+            ranks.on_each_rank(self._resume)
 
     def begin_step(self) -> None:
         if self._torn:
@@ -35,8 +40,10 @@ class Keeper:
                 "The last step was cut off in mid-update, so the weights are between two steps. "
                 "Load the model again, and resume from the run's last checkpoint."
             )
+        if any(ranks.on_each_rank(lambda: self._interrupted)):
+            raise ranks.shared(KeyboardInterrupt())
         self._undo_step()
-        self._open()
+        on_first_rank(self._open)
         self._before_step = self._state()
 
     def changing(self) -> None:
@@ -44,11 +51,14 @@ class Keeper:
         self._torn = True
 
     def end_step(self, row: dict[str, Any], episodes: TensorDict) -> None:
-        self.run.record(row, episodes)
+        on_first_rank(self.run.record, row, episodes)
+        row |= on_first_rank(row.copy)  # With the timings of rank 0.
+        if ranks.rank():
+            self.run.metrics.append(row)
         self._before_step, self._torn = None, False
         if self.run.summary["after"] is not None:  # It described an earlier step.
             self.run.summary["after"] = None
-            self.run.write()
+            on_first_rank(self.run.write)
 
     def checkpoint(self) -> None:
         if self.run.path is not None:
@@ -59,14 +69,35 @@ class Keeper:
     @contextmanager
     def training(self) -> Iterator[None]:
         """However the block ends, the folder holds all that was achieved."""
-        self._open()
+        on_first_rank(self._open)
+        together = True
+        with self._stopping_between_steps():
+            try:
+                yield
+            except BaseException as error:
+                together = ranks.is_shared(error)  # One rank alone cannot save, and must not wait.
+                raise
+            finally:
+                with uninterrupted():
+                    self._undo_step()
+                    self._trainer.optimizer.zero_grad()
+                    if together and self.run.path is not None:
+                        on_first_rank(self._close, self.run.path)
+                        if self.run.metrics and not self._torn:
+                            self.checkpoint()
+
+    @contextmanager
+    def _stopping_between_steps(self) -> Iterator[None]:
+        """Ctrl-C would reach each rank at another point, so there it waits for ``begin_step``."""
+        if ranks.count() == 1:
+            yield
+            return
+        previous = signal.signal(signal.SIGINT, lambda *_: setattr(self, "_interrupted", True))
         try:
             yield
         finally:
-            with uninterrupted():
-                self._undo_step()
-                self._trainer.optimizer.zero_grad()
-                self._close()
+            signal.signal(signal.SIGINT, previous)
+            self._interrupted = False
 
     def _open(self) -> None:
         if self.run.path is not None and not self._owns_folder:
@@ -76,21 +107,16 @@ class Keeper:
             self.run.write()
             self._written = True
 
-    def _close(self) -> None:
-        run = self.run
-        if run.path is None:
-            return
-        if not run.metrics:
-            if not (run.path / "rollouts").exists():  # Free the folder for the same command.
+    def _close(self, path: Path) -> None:
+        if not self.run.metrics:
+            if not (path / "rollouts").exists():  # Free the folder for the same command.
                 for name in ("metrics.jsonl", "summary.json", "config.json"):
-                    (run.path / name).unlink(missing_ok=True)
+                    (path / name).unlink(missing_ok=True)
                 self._owns_folder = self._written = False
             return
-        run.write()
-        with files.replacing(run.path / "model") as draft:
+        self.run.write()
+        with files.replacing(path / "model") as draft:
             self._trainer.policy.save(draft)
-        if not self._torn:
-            self.checkpoint()
 
     def _undo_step(self) -> None:
         if self._before_step is not None and not self._torn:

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from workbench import __version__
+from workbench.wrappers import ranks
 
 RUN_FILES = ("config.json", "metrics.jsonl", "summary.json", "model", "checkpoints", "rollouts")
 # These may change on resuming: none alters what is being trained, or on what.
 _FREE = {
     *("format", "steps", "eval_every", "checkpoint_every", "model", "versions", "device"),
-    *("threads", "path", "token_budget", "sampler"),
+    *("threads", "ranks", "path", "token_budget", "sampler"),
 }
 _MEANING = {
     "model_digest": "another model. Resume from the model that it started with, not a trained one",
@@ -77,6 +78,7 @@ def describe(
         "token_budget": policy.token_budget,
         "device": str(policy.device),
         "threads": torch.get_num_threads(),
+        "ranks": ranks.count(),
         "versions": {"workbench": __version__, "python": platform.python_version()}
         | {name: metadata.version(name) for name in ("torch", "tensordict", "transformers")},
     }
@@ -116,7 +118,7 @@ def _model_digest(model: torch.nn.Module) -> str:
     digest = hashlib.sha256()
     for name, weight in model.named_parameters():
         if "lora_" not in name:  # Adapters start at random, and the checkpoint has them.
-            digest.update(weight.detach().flatten().cpu().view(torch.uint8).numpy().data)
+            digest.update(ranks.whole(weight).flatten().cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

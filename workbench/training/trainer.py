@@ -26,13 +26,19 @@ from workbench.training.keeper import Keeper
 from workbench.training.loggers import Warnings
 from workbench.training.run import Run
 from workbench.training.settings import Settings
+from workbench.wrappers import ranks
 from workbench.wrappers.check import check_vocabulary
+from workbench.wrappers.ranks import on_first_rank
 
 logger = logging.getLogger("workbench")
+
+_NOT_TRAINED = ("row", "history", "text", "offsets")
 
 
 class GRPOTrainer:
     """Trains a policy on a ``ChatEnv`` with rewards. ``step`` is the whole algorithm.
+
+    Under ``torchrun`` it shards the policy over the ranks; see docs/sharding.md.
 
     Args:
         policy: A ``TransformersWrapper``.
@@ -61,10 +67,8 @@ class GRPOTrainer:
         **settings: Any,
     ) -> None:
         chosen = Settings(**settings)
-        if chosen.importance_cap is None and provenance.precision(policy) in (
-            "bfloat16",
-            "float16",
-        ):
+        precisions = provenance.precision(policy), str(getattr(sampler, "dtype", ""))
+        if chosen.importance_cap is None and any(name.endswith("16") for name in precisions):
             chosen = replace(chosen, importance_cap=2.0)  # Or rounding alone would get clipped.
         if chosen.eval_every and eval_prompts is None:
             raise ValueError("eval_every needs held-out prompts: pass eval_prompts, or --eval.")
@@ -84,7 +88,11 @@ class GRPOTrainer:
         _check(policy, self.sampler, env, chosen)
         if resume and out is None:
             raise ValueError("resume=True needs out=, the folder of the run to continue.")
-        folder = None if out is None else provenance.claim(out, resume)
+        folder = None if out is None else on_first_rank(provenance.claim, out, resume)
+        if ranks.count() > 1:
+            from workbench.wrappers.sharded import shard
+
+            shard(policy)
 
         adapters = all("lora_" in n for n, w in policy.model.named_parameters() if w.requires_grad)
         self.lr = chosen.lr if chosen.lr is not None else 1e-4 if adapters else 5e-6
@@ -97,6 +105,7 @@ class GRPOTrainer:
         config |= provenance.describe(policy, self.sampler, env, eval_prompts, folder is not None)
         self._keeper = Keeper(Run(config, folder), self, resume)
         self.run = self._keeper.run
+        self._stale = False  # Whether the last sync failed.
         self._sync()
 
     def step(self) -> dict[str, Any]:
@@ -104,11 +113,11 @@ class GRPOTrainer:
         number, clock = len(self.run.metrics) + 1, metrics.Clock(self.policy.device)
         self._keeper.begin_step()
         with clock("sample"):
-            sampled = self._collect()
+            sampled = self._sample()
         if self.reference is not None:
             with clock("reference"):
                 score(sampled, self.reference, "ref_log_probs", self.policy.temperature)
-        row = {"step": number, **metrics.of_episodes(sampled)}
+        row = {"step": number, **self._describe(sampled)}
         batch = self._with_advantages(sampled)
         self.optimizer.param_groups[0]["lr"] = row["lr"] = self.lr * self.settings.lr_factor(number)
 
@@ -119,15 +128,17 @@ class GRPOTrainer:
                     self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
                     update = self.loss.backward(minibatch)
                     if not updates and "logprob_gap" not in update:  # No new episode was run.
-                        update["logprob_gap"] = metrics.logprob_gap(sampled[:1], self.policy)
+                        update["logprob_gap"] = self._logprob_gap(sampled)
                 with clock("optimizer"):
                     update["grad_norm"] = self._update() if update["rows"] else 0.0
                 updates.append(update)
             self._keeper.changing()
             self.policy.version += 1
-            self._sync()
-            row |= metrics.of_updates(updates) | clock.read()
-            self._keeper.end_step(row, sampled)
+            try:
+                self._sync()
+            finally:  # The step is whole, even if the sampler is lost.
+                row |= metrics.of_updates(updates) | clock.read()
+                self._keeper.end_step(row, sampled)
         return row
 
     def train(self, steps: int, progress: bool = True) -> Run:
@@ -143,35 +154,57 @@ class GRPOTrainer:
                 f"not {steps}."
             )
         run.config["steps"] = steps
-        bar = tqdm(total=steps, initial=len(run.metrics), unit="step", disable=not progress)
+        quiet = not progress or ranks.rank() > 0
+        bar = tqdm(total=steps, initial=len(run.metrics), unit="step", disable=quiet)
         with self._keeper.training(), bar:
             if not run.metrics:
                 bar.set_postfix_str("evaluating" if self.eval_prompts else "")
                 run.summary["before"] = self._evaluate()
-                run.write()
+                on_first_rank(run.write)
                 bar.unpause()
             while len(run.metrics) < steps:
                 row = self.step()
                 if self.eval_prompts and every and row["step"] % every == 0:
                     row["accuracy"] = self._evaluate()["accuracy"]
-                    run.write()
+                    on_first_rank(run.write)
                 if row["step"] % self.settings.checkpoint_every == 0:
                     self._keeper.checkpoint()
                 bar.set_postfix(reward=row["reward"], refresh=False)
                 bar.update()
-                for callback in self.callbacks:
-                    callback(run)
+                on_first_rank(self._call_back)
             run.summary["after"] = self._evaluate()
-            self.callbacks[0](run)
+            on_first_rank(self.callbacks[0], run)
         return run
 
+    def _sample(self) -> TensorDict:
+        """The step's episodes. Rank 0 runs the env, and the others get what training needs."""
+        own: list[TensorDict] = []
+
+        def collect() -> TensorDict:
+            own.append(self._collect())
+            return own[0].exclude(*_NOT_TRAINED)
+
+        if self._stale:
+            self._sync()
+        sent = on_first_rank(collect)
+        return own[0] if own else sent
+
     def _collect(self) -> TensorDict:
-        batch = episodes(self.env.rollout(policy=self.sampler))
+        batch = self._rollout()
         wanted = len(batch)
         for _ in range(self.objective.resample):
             if metrics.has_spread(batch).sum() < wanted:
-                batch = torch.cat([batch, episodes(self.env.rollout(policy=self.sampler))])
+                batch = torch.cat([batch, self._rollout()])
         return batch
+
+    def _rollout(self) -> TensorDict:
+        return episodes(self.env.rollout(policy=self.sampler))
+
+    def _describe(self, sampled: TensorDict) -> dict[str, Any]:
+        return metrics.of_episodes(sampled)
+
+    def _logprob_gap(self, sampled: TensorDict) -> float:
+        return metrics.logprob_gap(sampled[:1], self.policy)
 
     def _with_advantages(self, sampled: TensorDict) -> TensorDict:
         """Write each episode's advantage, and return the episodes to train on."""
@@ -195,7 +228,7 @@ class GRPOTrainer:
         if self.settings.importance_cap is not None:
             score(batch, self.policy, "old_log_probs")
         self._keeper.changing()
-        self.buffer.extend(batch.exclude("row", "history", "text", "offsets"))
+        self.buffer.extend(batch.exclude(*_NOT_TRAINED))
         self.buffer.sampler.policy_version = self.policy.version  # type: ignore[attr-defined]
         for _ in range(self.settings.passes):
             yield from self.buffer
@@ -206,11 +239,13 @@ class GRPOTrainer:
         for weight in weights:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        norm = float(torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm))
-        if not math.isfinite(norm):
-            raise FloatingPointError(
-                f"The gradient of step {len(self.run.metrics) + 1} is not finite, so it was not "
-                "applied. Lower the learning rate, and check any objective of your own."
+        length = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm)
+        if not math.isfinite(norm := float(ranks.whole(length))):
+            raise ranks.shared(
+                FloatingPointError(
+                    f"The gradient of step {len(self.run.metrics) + 1} is not finite, so it was "
+                    "not applied. Lower the learning rate, and check any objective of your own."
+                )
             )
         self._keeper.changing()
         self.optimizer.step()
@@ -218,13 +253,21 @@ class GRPOTrainer:
 
     def _sync(self) -> None:
         if self.sampler is not self.policy:
-            self.sampler.sync(self.policy)
+            self._stale = True
+            on_first_rank(self.sampler.sync, self.policy)
+            self._stale = False
+
+    def _call_back(self) -> None:
+        for callback in self.callbacks:
+            callback(self.run)
 
     def _evaluate(self) -> Any:
         if self.eval_prompts is None:
             return None
-        first = not self.run.metrics
-        return evaluate(self.sampler, self.env, self.eval_prompts, warn=first).summary()
+        if self._stale:
+            self._sync()
+        asked, first = (self.sampler, self.env, self.eval_prompts), not self.run.metrics
+        return on_first_rank(lambda: evaluate(*asked, warn=first).summary())
 
     def _make_buffer(self) -> ReplayBuffer | None:
         chosen = self.settings
