@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ class GRPOLoss:
             raise ValueError(f"importance_cap must be 1 or more, not {importance_cap}.")
         if isinstance(objective, str):
             objective = Objective.preset(objective, policy.max_new_tokens)
+        if hasattr(policy, "keep_activations"):
+            policy.keep_activations()
         self.policy = policy
         self.objective = objective
         self.kl = kl
@@ -79,17 +82,17 @@ class GRPOLoss:
         live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
         pulled = rows.mask & (rows.advantages != 0)
         loss, clipped, gaps = 0.0, 0, []
-        for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
-            chosen = [live[number] for number in numbers]
-            part, log_probs, old = self._terms(rows, chosen)
-            part.backward()
-            loss += part.item()
-            clipped += int(
-                (pulled[chosen] & (self._slopes(rows, chosen, log_probs, old) == 0)).sum()
-            )
-            fresh = rows.mask[chosen] & (rows.versions[chosen] == self.policy.version)[:, None]
-            if fresh.any():
-                gaps.append((log_probs - rows.sampled[chosen])[fresh].abs().max().item())
+        with getattr(self.policy, "accumulating", nullcontext)():
+            for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
+                chosen = [live[number] for number in numbers]
+                part, log_probs, old = self._terms(rows, chosen)
+                part.backward()
+                loss += part.item()
+                flat = self._slopes(rows, chosen, log_probs, old) == 0
+                clipped += int((pulled[chosen] & flat).sum())
+                fresh = rows.mask[chosen] & (rows.versions[chosen] == self.policy.version)[:, None]
+                if fresh.any():
+                    gaps.append((log_probs - rows.sampled[chosen])[fresh].abs().max().item())
         report = {"loss": loss, "rows": len(live), "clipped": clipped / max(int(pulled.sum()), 1)}
         return report | ({"logprob_gap": max(gaps)} if gaps else {})
 

@@ -10,6 +10,7 @@ from workbench._native.tree import PrefixTree
 from workbench.wrappers import kernels
 from workbench.wrappers.attention import KVCache
 from workbench.wrappers.replies import Replies
+from workbench.wrappers.shortcuts import Tape
 from workbench.wrappers.threads import one_torch_thread
 from workbench.wrappers.tree import TreeModel, depth_first
 
@@ -23,6 +24,7 @@ class TreeDecoder:
         token_budget: The most nodes in one pass through the model.
         cache_tokens: The most nodes kept. Rows that would not fit wait, and the cache is then
             emptied for them. A single row may exceed it.
+        tape: As for ``TreeModel``.
     """
 
     def __init__(
@@ -32,14 +34,18 @@ class TreeDecoder:
         linear_head: bool,
         token_budget: int,
         cache_tokens: int,
+        tape: Tape | None = None,
     ) -> None:
         self.token_budget = token_budget
         self.cache_tokens = cache_tokens
-        self._general = TreeModel(model, linear_head=linear_head)
+        self._tape = tape
+        self._general = TreeModel(model, linear_head=linear_head, tape=tape)
         self._native: TreeModel | None = None
         if not torch.is_autocast_enabled("cpu") and kernels.can_decode(model):
             threads = torch.get_num_threads()
-            self._native = TreeModel(model, linear_head=linear_head, kernel_threads=threads)
+            self._native = TreeModel(
+                model, linear_head=linear_head, kernel_threads=threads, tape=tape
+            )
         self._max_rows = kernels.MAX_ROWS if self._general.device.type == "cpu" else 512
         self._clear()
 
@@ -90,3 +96,5 @@ class TreeDecoder:
 
     def _clear(self) -> None:
         self._tree, self._cache, self._computed = PrefixTree(), KVCache(), 0
+        if self._tape is not None:
+            self._tape.begin(self._tree)

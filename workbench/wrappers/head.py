@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from workbench.wrappers.shortcuts import gradient
+
 # Logits that the plain form holds at once.
 _CHUNK = 2**23
 
@@ -52,20 +54,29 @@ def chunked(
 
 
 def fused(
-    weight: Tensor, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+    weight: Tensor,
+    hidden: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    temperature: float,
+    direct: bool = False,
 ) -> Tensor:
     """A plain linear head, a slice of the vocabulary at a time.
 
-    The logits stay in the CPU's cache, and each slice of the weight's gradient is written once.
+    The logits stay in the CPU's cache, and each slice of the weight's gradient is written once:
+    with ``direct``, straight into ``weight.grad``.
     """
-    return _FusedHead.apply(hidden / temperature, weight, rows, tokens)[:, None]
+    return _FusedHead.apply(hidden / temperature, weight, rows, tokens, direct)[:, None]
 
 
 class _FusedHead(torch.autograd.Function):
     WORDS = 1024
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, direct: bool
+    ) -> Tensor:
+        ctx.owner = weight if direct else None
         tops, sums, picked = [], [], hidden.new_zeros(len(tokens))
         for first in range(0, len(weight), _FusedHead.WORDS):
             logits = hidden @ weight[first : first + _FusedHead.WORDS].T
@@ -81,23 +92,25 @@ class _FusedHead(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         # d log p(token) / d logits = one_hot(token) - softmax(logits)
         hidden, weight, rows, tokens, top, total = ctx.saved_tensors
         pull = torch.zeros_like(total).index_add_(0, rows, -grad).div_(total)[:, None]
         pulled = hidden * pull
         expected = torch.zeros_like(hidden)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        d_weight = None
+        if ctx.needs_input_grad[1]:
+            d_weight = torch.zeros_like(weight) if ctx.owner is None else gradient(ctx.owner)
         for first in range(0, len(weight), _FusedHead.WORDS):
             words = slice(first, first + _FusedHead.WORDS)
             mass = _exp_((hidden @ weight[words].T).sub_(top))
             expected.addmm_(mass, weight[words])
             if d_weight is not None:
-                torch.mm(mass.T, pulled, out=d_weight[words])
+                d_weight[words].addmm_(mass.T, pulled)
         if d_weight is not None:
             d_weight.index_add_(0, tokens, grad[:, None] * hidden[rows])
         d_hidden = expected.mul_(pull).index_add_(0, rows, grad[:, None] * weight[tokens])
-        return d_hidden, d_weight, None, None
+        return d_hidden, d_weight if ctx.owner is None else None, None, None, None
 
 
 def _exp_(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,13 +35,15 @@ def use_native_linear(model_view: nn.Module, threads: int) -> None:
     for module in model_view.modules():
         if _is_plain(module):
             assert isinstance(module, nn.Linear)
-            module.__dict__["forward"] = partial(_linear, module.weight, module.bias, threads)
+            weight = module.weight.detach().numpy()
+            module.__dict__["forward"] = partial(_linear, weight, module.bias, threads)
 
 
 def _is_plain(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and module.weight.is_contiguous()
+    own_forward = "forward" in module.__dict__
+    return type(module) is nn.Linear and not own_forward and module.weight.is_contiguous()
 
 
-def _linear(weight: Tensor, bias: Tensor | None, threads: int, x: Tensor) -> Tensor:
-    out = torch.from_numpy(native.linear(x.numpy(), weight.detach().numpy(), threads))
+def _linear(weight: np.ndarray, bias: Tensor | None, threads: int, x: Tensor) -> Tensor:
+    out = torch.from_numpy(native.linear(x.numpy(), weight, threads))
     return out if bias is None else out.add_(bias)

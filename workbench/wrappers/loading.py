@@ -15,7 +15,7 @@ from workbench.wrappers.view import causal_lm
 def pick_device() -> torch.device:
     """CUDA if there is one, then MPS, then the CPU."""
     if torch.cuda.is_available():
-        return torch.device("cuda")
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 

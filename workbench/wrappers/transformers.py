@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workbench.chat.format import ChatFormat
 from workbench.chat.policy import ChatPolicy, Sample
-from workbench.wrappers import loading, probe, threads
+from workbench.wrappers import loading, probe, ranks, shortcuts, threads
 from workbench.wrappers.decoding import TreeDecoder
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
@@ -87,7 +87,8 @@ class TransformersWrapper(ChatPolicy):
         self.gradient_checkpointing = gradient_checkpointing
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.tokens_computed = 0
-        self._anchor: Tensor | None = None
+        self._tape: shortcuts.Tape | None = None
+        self._quick: dict[int, shortcuts.Pass] = {}  # By thread.
         self._sessions: dict[int, tuple[TreeDecoder, Tensor] | None] = {}  # By thread.
         self.route = probe.choose_route(model, try_tree=path != "padded")
         if self.route.reason is not None:
@@ -148,12 +149,17 @@ class TransformersWrapper(ChatPolicy):
         """A frozen copy, for a KL term. With LoRA it shares the base model's memory."""
         twin = copy.copy(self)
         twin.model, twin.generator, twin._sessions = frozen(self.model), None, {}
+        twin._tape, twin._quick = None, {}
         return twin
 
     @torch.no_grad()
     def sync(self, source: "TransformersWrapper") -> None:
         """Take on the weights and the version of a policy with the same architecture."""
-        self.model.load_state_dict(source.model.state_dict())
+        own, theirs = self.model.state_dict(), source.model.state_dict(keep_vars=True)
+        if {k: w.shape for k, w in own.items()} != {k: w.shape for k, w in theirs.items()}:
+            raise ValueError("The two models differ in their layers. Load both in the same way.")
+        for name, weight in theirs.items():
+            own[name].copy_(ranks.whole(weight))
         self.version = source.version
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -171,6 +177,28 @@ class TransformersWrapper(ChatPolicy):
         finally:
             if outermost:
                 del self._sessions[thread]
+
+    def keep_activations(self) -> None:
+        """Have rollouts keep what ``accumulating`` can use again: two token budgets' worth."""
+        if self._tape is None and self._takes_shortcuts() and not self.gradient_checkpointing:
+            self._tape = shortcuts.Tape(2 * self.token_budget)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """A block in which scores serve only for ``backward()``, and the weights stand still.
+
+        On a CPU that allows shortcuts. The first micro-batch has a row that takes none in its
+        forward pass, so a comparison with the sampling log-probs still means something.
+        """
+        if self._takes_shortcuts():
+            tape = self._own_tape()
+            sampled = None if tape is None else tape.weights
+            fresh = sampled is not None and torch.equal(sampled, fingerprint(self.model))
+            self._quick[threading.get_ident()] = shortcuts.Pass(tape if fresh else None)
+        try:
+            yield
+        finally:
+            self._quick.pop(threading.get_ident(), None)
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Tensor], max_new_tokens: Sequence[int]) -> list[Sample]:
@@ -230,32 +258,30 @@ class TransformersWrapper(ChatPolicy):
         if any(mask[0] for mask in masks):
             raise ValueError("A row's first token has no context to be scored in. Unmask it.")
         temperature = (self.temperature if temperature is None else temperature) or 1.0
-        model: TreeModel | PaddedModel
-        if self.path == "tree":
-            model = TreeModel(self.model, linear_head=self.route.linear_head)
-        else:
-            model = PaddedModel(self.model)
-        if self.gradient_checkpointing and torch.is_grad_enabled():
-            checkpoint_layers(model.model)
-
-        out = [torch.zeros(len(row), 1 + entropy, device=model.device) for row in tokens]
+        quick = self._quick.get(threading.get_ident()) if torch.is_grad_enabled() else None
+        options = {} if quick is None else {"quick": quick}
+        out = [torch.zeros(len(row), 1 + entropy, device=self.device) for row in tokens]
         places = {row: mask.nonzero()[:, 0] for row, mask in enumerate(masks) if mask.any()}
         # What follows a row's last masked token cannot matter.
         ends = [(row, int(place[-1]) + 1) for row, place in places.items()]
         for batch in self.micro_batches([tokens[row][:end] for row, end in ends]):
             cut = [ends[i] for i in batch]
+            model: TreeModel | PaddedModel
+            if self.path == "tree":
+                model = TreeModel(self.model, linear_head=self.route.linear_head)
+            else:
+                model = PaddedModel(self.model)
+            if self.gradient_checkpointing and torch.is_grad_enabled():
+                checkpoint_layers(model.model)
             with self._precision():
                 scores, computed = model.score(
                     [tokens[row][:end] for row, end in cut],
                     [masks[row][:end] for row, end in cut],
                     temperature,
                     entropy,
+                    **options,
                 )
             self.tokens_computed += computed
-            if isinstance(model, TreeModel) and scores.requires_grad and scores.is_cpu:
-                # glibc gives back the free top of its heap, and the next pass would fault it all
-                # in again. Keeping the last activation alive keeps the memory below it for reuse.
-                self._anchor = model.last_activation
             parts = scores.split([len(places[row]) for row, _ in cut])
             for (row, _), part in zip(cut, parts, strict=True):
                 out[row] = out[row].to(part).index_copy(0, places[row].to(part.device), part)
@@ -267,15 +293,32 @@ class TransformersWrapper(ChatPolicy):
         weights = fingerprint(self.model) if thread in self._sessions else None
         if kept is not None and weights is not None and torch.equal(kept[1], weights):
             return kept[0]
+        tape = self._own_tape() if weights is not None and self.temperature else None
+        if tape is not None:
+            tape.weights = weights
         decoder = TreeDecoder(
             self.model,
             linear_head=self.route.linear_head,
             token_budget=self.token_budget,
             cache_tokens=self.cache_tokens,
+            tape=tape,
         )
         if weights is not None:
             self._sessions[thread] = decoder, weights
         return decoder
+
+    def _takes_shortcuts(self) -> bool:
+        plain = self.autocast is None and not torch.is_autocast_enabled("cpu")
+        whole = all(type(weight) is torch.nn.Parameter for weight in self.model.parameters())
+        return plain and whole and self.path == "tree" and self.device.type == "cpu"
+
+    def _own_tape(self) -> shortcuts.Tape | None:
+        tape = self._tape
+        return (
+            tape
+            if tape and tape.thread == threading.get_ident() and self._takes_shortcuts()
+            else None
+        )
 
     def _precision(self) -> AbstractContextManager[Any]:
         if self.autocast is None:

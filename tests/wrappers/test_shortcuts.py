@@ -1,0 +1,98 @@
+"""A training pass that reads back the sampling pass's activations gives the plain gradient."""
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
+from workbench.wrappers.loading import with_lora
+
+
+def sample(policy, **options):
+    env = wb.ChatEnv(["What is 2 + 3?", "What is up?"], group_size=3, **options)
+    batch = wb.episodes(env.rollout(policy=policy))
+    batch["advantage"] = torch.linspace(-1, 1, len(batch))
+    return batch
+
+
+def assert_plain_gradient(loss, batch):
+    """REINFORCE by token, worked out one row at a time on the stock model."""
+    model = loss.policy.model
+    rows = zip(batch["tokens", "full"], batch["masks", "full"], batch["advantage"], strict=True)
+    terms = torch.cat([-a * plain_log_probs(model, ids)[mask] for ids, mask, a in rows])
+    weights = loss.policy.parameters()
+    wanted = torch.autograd.grad(terms.mean(), weights, materialize_grads=True)
+    model.zero_grad()
+    report = loss.backward(batch)
+    for weight, gradient in zip(weights, wanted, strict=True):
+        found = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        torch.testing.assert_close(found, gradient, atol=2e-5, rtol=1e-3)
+    return report
+
+
+def reinforce(policy):
+    objective = wb.Objective(
+        surrogate=wb.surrogates.reinforce, aggregation=wb.aggregations.by_token
+    )
+    return wb.GRPOLoss(policy, objective)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "opt", "falcon", "gemma2"])
+@pytest.mark.parametrize("budget", [40, 1024])  # The first holds only a part of the tree.
+def test_the_gradient_is_the_plain_one(family, budget):
+    loss = reinforce(tiny_policy(family, token_budget=budget))
+    assert assert_plain_gradient(loss, sample(loss.policy))["logprob_gap"] < 1e-4
+
+
+def test_with_adapters_and_many_turns():
+    model = with_lora(tiny_model(), 4, 0).eval()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1, generator=torch.Generator().manual_seed(0))
+    loss = reinforce(wb.TransformersWrapper(model, tiny_tokenizer(), max_new_tokens=4, seed=0))
+    assert_plain_gradient(loss, sample(loss.policy, user=lambda history: "More.", max_turns=3))
+
+
+@pytest.mark.parametrize("between", ["update", "rollout", "small cache"])
+def test_activations_of_other_weights_or_another_tree_are_not_used(between):
+    loss = reinforce(tiny_policy(cache_tokens=60 if between == "small cache" else 1000))
+    batch = sample(loss.policy)
+    if between == "update":
+        loss.policy.model.model.layers[0].mlp.up_proj.weight.data.mul_(1.5)
+    elif between == "rollout":
+        sample(loss.policy)
+    assert_plain_gradient(loss, batch)
+
+
+def test_activations_are_read_back_but_for_one_row():
+    policy = tiny_policy()
+    policy.keep_activations()
+    batch = sample(policy)
+    for store in policy._tape._stores.values():
+        store.neg_()
+    with policy.accumulating():
+        scores = policy.log_probs(list(batch["tokens", "full"]), list(batch["masks", "full"]))
+    unharmed = [
+        batch["tokens", "full"][row][: now.nonzero().max()].tolist()
+        for row, now in enumerate(scores)
+        if torch.allclose(now, batch["log_probs", "full"][row], atol=1e-4)
+    ]
+    assert len(unharmed) < len(batch)
+    longest = max(unharmed, key=len)
+    assert all(ids == longest[: len(ids)] for ids in unharmed)
+
+
+def test_the_gap_still_shows_a_fault_in_the_sampling_pass():
+    loss = reinforce(tiny_policy())
+    layer = loss.policy.model.model.layers[0].post_attention_layernorm
+    with layer.register_forward_hook(lambda module, inputs, out: out * 1.3):
+        batch = sample(loss.policy)
+    assert loss.backward(batch)["logprob_gap"] > 0.01
+
+
+def test_a_gradient_hook_still_runs():
+    loss = reinforce(tiny_policy())
+    weight = loss.policy.model.model.layers[0].mlp.up_proj.weight
+    weight.register_hook(torch.zeros_like)
+    loss.backward(sample(loss.policy))
+    assert not weight.grad.any() and loss.policy.model.lm_head.weight.grad.any()
