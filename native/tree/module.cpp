@@ -148,6 +148,7 @@ PYBIND11_MODULE(tree, m) {
       .def("child", &child)
       .def("tokens", &slice<&PrefixTree::token>)
       .def("depths", &slice<&PrefixTree::depth>)
+      .def("parents", &slice<&PrefixTree::parent>)
       .def("paths", &paths)
       .def("block", &block);
   m.def("has_avx2", &workbench::has_avx2);

@@ -18,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from workbench._native import tree as native
+from workbench.wrappers import chains
 
 NAME = "workbench_tree"
 
@@ -65,6 +66,10 @@ class TreePass:
     @cached_property
     def paths(self) -> tuple[np.ndarray, np.ndarray]:
         return self.tree.paths(self.start, self.stop)
+
+    @cached_property
+    def as_chains(self) -> chains.Chains | None:
+        return chains.Chains.of(self.tree, self.start, self.stop, self.device)
 
     @cached_property
     def blocks(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -147,16 +152,14 @@ def _tree_attention(
         key = run.cache.write((run.layers, "key"), run.start, key)
         value = run.cache.write((run.layers, "value"), run.start, value)
 
-    if (
-        run.kernel_threads
-        and softcap is None
-        and attention_mask.sees_whole_path
-        and key.shape == value.shape
-    ):
+    ordinary = softcap is None and attention_mask.sees_whole_path and key.shape == value.shape
+    if ordinary and run.kernel_threads:
         out = native.attend(
             query.numpy(), key.numpy(), value.numpy(), *run.paths, scale, run.kernel_threads
         )
         return torch.from_numpy(out)[None], None
+    if ordinary and chains.serves(value.device, value.dtype, value.shape[-1]) and run.as_chains:
+        return run.as_chains.attend(query, key, value, scale)[None], None
 
     slots, biases = attention_mask.blocks
     heights, widths = zip(*(bias.shape for bias in biases), strict=True)
