@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from workbench.tasks import latex
-from workbench.tasks.answers import answers_match, gold_answer
+from workbench.tasks.answers import answers_match, gold_answer, marked_answer
 
 RIGHT = {
     "12300": [
@@ -47,8 +47,14 @@ RIGHT = {
     "$1,000 dollars": ["1000", "one thousand"],
     "Paris": ["paris", "**Paris**.",
               "The capital is Paris.", "Answer: Paris", r"\boxed{\text{Paris}}"],
-    "yes": ["Yes.", "Yes, it is even."],
-    "B": ["(B)", "B) Paris", "The answer is (B).", "<answer>b</answer>"],
+    "yes": ["Yes.", "Yes, it is even.", "No, wait. The answer is yes.", "Odd? No. Even? Yes."],
+    "B": [
+        "(B)", "B) Paris", "The answer is (B).", "<answer>b</answer>", "**B**", "B) No",
+        "B. The answer is b.", "B, i.e. Paris", "B. Option B is a city.", "Yes, the answer is B.",
+        "That rules out A and C. The answer is B.", "The answer is B. A, C and D are wrong.",
+        "A or B? Only one is in France.\nAnswer: B", "A. London is not.\nSo the answer is B.",
+        "a = c.\nThe answer is B.", r"Not A. So \boxed{B}", "#### B",
+    ],
     "[1.5,2.5]": ["[1.5, 2.5]", "<answer>[1.5,2.5]</answer>"],
     "3:30": ["It is 3:30."],
     "St. Louis": ["St. Louis", "<answer>St. Louis</answer>"],
@@ -80,8 +86,8 @@ WRONG = {
     "3 * 6 = 18\n#### 18": ["3", "6"],
     "Paris": ["London or Paris", "It is not Paris.", "Parisian", "London, Paris", "Pairs"],
     "Apollo 11": ["11"],
-    "yes": ["Yes, or no.", "no", "Yes. No."],
-    "A": ["A or B", "A, B", "A cat did it."],
+    "yes": ["Yes, or no.", "no", "Yes. No.", "No. Yes.", "No. The answer is yes.", "yes/no"],
+    "A": ["A cat did it.", "A, or maybe not"],
     "5 pm": ["5 am"],
     "": ["", "5"],
 }  # fmt: skip
@@ -112,14 +118,52 @@ def test_a_worked_solution_gives_its_answer():
     assert gold_answer(r"Thus $\boxed{\frac{\pi}{2}}$.") == r"\frac{\pi}{2}"
 
 
-def test_no_reply_matches_two_different_numbers():
-    pieces = ["3", "4", "5", " ", "\n", ",", ". ", " or ", "<answer>", "</answer>", "#### ", "="]
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "A. The answer is b.", "a, b, c, d", "A, B", "A or B", "a b c d", "a\nb\nc\nd", "A/B",
+        "a; b; c", "(a) (b)", "A and b", "a) London b) Paris", "a. London\nb. Paris", "A. It is b.",
+        "The answer is a, b, c or d.", "Surely the answer is A. B. C. D. Hope that helps!",
+        "The answer is A. The answer is B.", r"\boxed{A}, B, C", r"A or \boxed{B}",
+        "<answer>a, b</answer>", "<answer>A. The answer is b.</answer>", "- A\n- B",
+    ],
+)  # fmt: skip
+def test_naming_several_options_matches_none_of_them(reply):
+    assert [gold for gold in "ABCD" if answers_match(reply, gold)] == []
+
+
+@pytest.mark.parametrize("form", ["{}", r"\boxed{{{}}}", "<answer>{}</answer>", "\n#### {}"])
+@pytest.mark.parametrize("gold", ["5", "B", "Paris"])
+def test_an_answer_counts_only_outside_a_thought(form, gold):
+    answer, long = form.format(gold), "Hm.\n" * 6000
+    for thought in ("<think>", "<think>" + long, "<think>a</think><think>", "<THINKING>"):
+        assert not answers_match(thought + answer, gold)
+        assert marked_answer(thought + answer) is None
+        assert answers_match(thought + "</think>" + answer, gold)
+    assert answers_match(answer + "<think>" + long + r"\boxed{6}", gold)
+
+
+@pytest.mark.parametrize("golds", [("3", "4", "5"), ("A", "b", "C"), ("yes", "No")])
+def test_no_reply_matches_two_different_answers(golds):
+    pieces = [
+        *golds,
+        " it is ",
+        " ",
+        "\n",
+        ",",
+        ". ",
+        " or ",
+        "<answer>",
+        "</answer>",
+        "#### ",
+        "=",
+    ]
     pieces += [r"\boxed{", "}", "**", "The answer is ", "<think>", "</think>", "(", ")", "-", "<"]
     rng = random.Random(0)
     counts = set()
     for _ in range(1500):
         reply = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
-        counts.add(sum(answers_match(reply, gold) for gold in "345"))
+        counts.add(sum(answers_match(reply, gold) for gold in golds))
     assert counts == {0, 1}
 
 
@@ -147,6 +191,7 @@ def test_no_reply_matches_two_different_numbers():
 def test_a_huge_repetitive_reply_is_simply_wrong(piece):
     assert not answers_match(piece * 200_000, "5")
     assert not answers_match(piece * 200_000, "Paris")
+    assert not answers_match(piece * 200_000, "B")
 
 
 def test_deeply_nested_boxes_do_not_overflow_the_stack():

@@ -5,7 +5,7 @@ naming several can never pay.
 """
 
 import re
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from workbench.tasks.latex import latex_equal
 from workbench.tasks.numerals import Numeral, numerals, plain_text
@@ -13,12 +13,18 @@ from workbench.tasks.numerals import Numeral, numerals, plain_text
 # Only the end of a text is read, which bounds the time that any input can take.
 _WINDOW = 20_000
 
+_THINK = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
+_THINK_END = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.IGNORECASE | re.DOTALL)
 _HASHED = re.compile(r"(?<!#)####(?!#)\s*+([^\n]+)")
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _PHRASE = re.compile(r"\banswer(?: to [^.:\n]{,80}?)?(?: is\b:?| would be\b| ?[:=])\s*", re.I)
 _BOLD = re.compile(r"\*\*([^*\n]{1,40})\*\*")
 _SENTENCE_END = re.compile(r"[.!?。](?:\s+|$)|\n")
+
+_OPTIONS = ({"yes", "no", "true", "false"}, set("abcdefghij"))
+_GLUE = {"the", "final", "correct", "it", "it's", "is", "or", "and", "maybe", "perhaps", "also"}
+_ASIDE = re.compile(r"\b(?:i\.e|e\.g)\b\.?", re.IGNORECASE)
 
 _DOUBT = r"(?:or|vs|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)"
 _FILLER = (
@@ -53,9 +59,9 @@ def answers_match(response: str, gold: str | float) -> bool:
     r"""Whether the final answer of ``response`` is ``gold``.
 
     The final answer is the last ``<answer>`` tag, ``\boxed{}`` or ``####`` line; failing that, what
-    follows "the answer is"; failing that, the last number. Text inside ``<think>`` does not count.
-    Numbers are compared by value (``$12,300.00`` is 12300), words without regard to case, and LaTeX
-    by math-verify where it is installed. A hedge such as ``4 or 5`` matches nothing.
+    follows "the answer is"; failing that, the last number. Text inside ``<think>`` does not count,
+    closed or not. Numbers are compared by value (``$12,300.00`` is 12300), words without regard to
+    case, and LaTeX by math-verify where it is installed. A hedge, like ``4 or 5``, matches nothing.
 
     It may be called from any thread, and takes about two seconds at worst.
 
@@ -71,9 +77,9 @@ def answers_match(response: str, gold: str | float) -> bool:
             "answer, or name the column: load_prompts(..., answer_column=NAME)."
         )
     expected = gold_answer(str(gold))
-    reply = response[-_WINDOW:].rpartition("</think>")[2]
+    reply = without_reasoning(response)
     marked = _marked(reply)
-    text = reply.partition("<think>")[0] if marked is None else marked
+    text = reply if marked is None else marked
     if not text.strip() or not expected:
         return False
     if number := _lone_number(expected):
@@ -83,11 +89,12 @@ def answers_match(response: str, gold: str | float) -> bool:
         return bool(marked and re.search(r"\^|\\(?:sqrt|.?frac)", text)) and latex_equal(
             text, expected
         )
+    for options in _OPTIONS:
+        if _bare(expected) in options:
+            return _final_choice(text, reply, options) == _bare(expected)
     stated_text = text if marked is not None else _final_words(text)
     if _bare(expected) in (_bare(text), _bare(stated_text)):
         return True
-    if re.fullmatch(r"yes|no|true|false|[a-j]", _bare(expected)):  # "Yes, it is." and "B) Paris"
-        return _opens_with(text, expected) or _opens_with(stated_text, expected)
     return bool(re.search(r"[\\^=+(\[/]|\d[a-z]\b", expected)) and latex_equal(
         stated_text, expected
     )
@@ -103,7 +110,12 @@ def gold_answer(gold: str) -> str:
 
 def marked_answer(response: str) -> str | None:
     """The reply's last answer tag, box or ``####`` line after its reasoning, if it has one."""
-    return _marked(response[-_WINDOW:].rpartition("</think>")[2])
+    return _marked(without_reasoning(response))
+
+
+def without_reasoning(response: str) -> str:
+    """The end of what a reply says after its last ``</think>``, and before any unclosed thought."""
+    return _THINK.split(_THINK_END.split(response)[-1], maxsplit=1)[0].rstrip()[-_WINDOW:]
 
 
 def _marked(text: str) -> str | None:
@@ -234,7 +246,22 @@ def _bare(text: str) -> str:
     return re.sub(r" (?!\w)|(?<!\w) |(?<=^[a-j])\)$", "", " ".join(text.split()))
 
 
-def _opens_with(text: str, word: str) -> bool:
-    first, *rest = re.split(r"[,.:;!)\n]", plain_text(text).lstrip("("), maxsplit=1)
-    rival = r"\b(?:[B-H]|(?i:or|maybe|perhaps|yes|no|true|false))\b|\bA[,.)]|^\W*[a-jA-J]\W*$"
-    return _bare(first) == _bare(word) and not re.search(rival, "".join(rest))
+def _final_choice(text: str, reply: str, options: set[str]) -> str | None:
+    """The one option that a reply commits to in ``text``, as in "Yes, it is." or "B) Paris"."""
+    choice = _opening(_final_words(text), options) or _opening(text, options)
+    # Sentences that do nothing but name options belong together: "A. The answer is b."
+    sentences = re.split(r"[.!?\n]|\banswer\b", _ASIDE.sub("", plain_text(reply)).casefold())
+    words = ({*re.findall(r"[^\s,;:/&|()*#-]+", sentence)} - _GLUE for sentence in sentences)
+    runs = [set().union(*run) for bare, run in groupby(words, options.issuperset) if bare]
+    named = next((run for run in reversed(runs) if choice in run), {choice})
+    return choice if named == {choice} else None
+
+
+def _opening(text: str, options: set[str]) -> str | None:
+    """The option that a text opens with, unless it goes on to name another or to doubt it."""
+    text = _ASIDE.sub("", plain_text(text)).lstrip("(")
+    first, *rest = re.split(r"[,.:;!)\n]", text, maxsplit=1)
+    # "A" and "I" are words too, and so is any small letter in a formula.
+    later = re.findall(r"\b(?:\w\w+|[B-H]\b|\w(?=[,.)]|$))", "".join(rest), re.MULTILINE)
+    rivals = (options | {"or", "maybe", "perhaps"}) - {choice := _bare(first)}
+    return choice if choice in options and rivals.isdisjoint(map(str.casefold, later)) else None
