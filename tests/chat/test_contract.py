@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.chat.helpers import Scripted, made_up_log_probs, run, says, stock_format
-from tests.tiny import plain_log_probs, tiny_policy
+from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from workbench.chat.ragged import column
 
 VIEWS = ("history", "text", "tokens", "masks", "log_probs", "offsets")
@@ -212,3 +212,14 @@ def test_the_real_model_trains_on_what_it_sampled_through_a_tool_call():
         [*batch["log_probs", "full"], plain], [*trained, trained[0]], strict=True
     ):
         torch.testing.assert_close(sampled, scored, atol=1e-3, rtol=0)
+
+
+def test_a_base_model_with_no_template_goes_through_turns_of_plain_text():
+    policy = wb.TransformersWrapper(
+        tiny_model("gpt2"), tiny_tokenizer(None), input_mode="text", max_new_tokens=4, seed=0
+    )
+    batch = wb.episodes(run(policy, ["Q: 1", "Q: a longer one"], user=says("\nQ: 2")))
+    assert [text[:4] for text in batch["text", "full"]] == ["Q: 1", "Q: a"]
+    for row in batch:
+        expected = plain_log_probs(policy.model, row["tokens", "full"]) * row["masks", "full"]
+        torch.testing.assert_close(row["log_probs", "full"], expected, atol=1e-4, rtol=0)

@@ -122,6 +122,12 @@ def test_a_thought_that_the_prompt_opened_is_stored_with_one_pair_of_tags(name):
     assert (turn.count("<think>"), turn.count("</think>")) == (1, 1)
 
 
+def test_a_plain_text_prompt_can_open_a_thought_too():
+    policy = Scripted(["add them</think>7", r"\boxed{7}, or..."])
+    replies = [episode(policy, [{"text": "Q: 3 + 4? A: <think>"}])["response"] for _ in range(2)]
+    assert replies == ["<think>add them</think>7", r"<think>\boxed{7}, or..."]
+
+
 def test_a_thought_that_never_closes_is_no_answer():
     reply = episode(Scripted(["7, or..."], stock_format("qwen3_5_think")))["history", "full"][-1]
     assert (reply.reasoning, reply.content, reply.text) == ("7, or...", "", "<think>7, or...")
@@ -227,3 +233,18 @@ def test_a_tokenizers_response_template_reads_a_syntax_that_is_not_built_in():
         "history", "full"
     ]
     assert [m.content[:5] for m in history if m.role == "tool"] == ["42", "Error"]
+
+
+def test_a_template_swapped_in_later_is_refused_until_the_format_is_made_again():
+    policy = Scripted(["a"], wb.ChatFormat(byte_tokenizer(None)))
+    policy.format.tokenizer.chat_template = CHATML
+    with pytest.raises(TemplateError, match="was changed after"):
+        run(policy)
+    policy.format = wb.ChatFormat(policy.format.tokenizer)
+    assert wb.replies(run(policy)) == ["a"]
+
+
+def test_a_template_with_no_place_for_a_reply_is_refused_at_set_up():
+    format = wb.ChatFormat(byte_tokenizer("{{ messages[0].content }}"))
+    with pytest.raises(TemplateError, match="drops assistant messages"):
+        wb.ChatEnv(["Hi"]).bind(format)

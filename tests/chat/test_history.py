@@ -108,3 +108,13 @@ def test_the_notebook_view_shows_every_field_as_text():
     history = wb.History(wb.Message("<b4>", "<b5>", "<b6>", (call,)), [{"name": "<b7>"}])
     html = history._repr_html_()
     assert all(f"&lt;b{n}&gt;" in html and f"<b{n}>" not in html for n in range(1, 8))
+
+
+def test_a_message_or_a_tool_made_by_hand_is_checked_too():
+    with pytest.raises(ValueError, match="tool message must be text"):
+        wb.Message("tool", 42)
+    for tools in ([wb.calculator], "hammer", {"name": "f"}):
+        with pytest.raises(ValueError, match="list of JSON schemas"):
+            wb.History("Hi", tools)
+    listed = wb.Message("assistant", tool_calls=[{"name": "f", "arguments": "{}"}])
+    assert listed == wb.Message("assistant", tool_calls=(wb.ToolCall("f"),))

@@ -75,6 +75,30 @@ def test_scoring_covers_the_response_and_samples_nothing(mode, parts):
     assert not policy.seen
 
 
+@pytest.mark.parametrize("reply", [[8, 9], [8, 9, 0, 0], [8, 9, 0, 0, 0]])
+def test_one_attention_mask_covers_a_padded_prompt_and_then_its_response(reply):
+    tokens = {"prompt": torch.tensor([[0, 0, 0, 7]]), "response": torch.tensor([reply])}
+    real = torch.cat([*tokens.values()], 1) != 0
+    policy = Scripted([], generate=False)
+    td = policy(TensorDict(tokens=tokens, attention_mask=real, batch_size=[1]))
+    assert td["tokens", "full"][0].tolist() == [7, 8, 9]
+    expected = made_up_log_probs(torch.tensor([7, 8, 9]))[1:]
+    assert torch.equal(td["log_probs", "response"][0], expected)
+    with pytest.raises(ValueError, match=r"does not cover \('tokens', 'response'\)"):
+        policy(TensorDict(tokens=tokens, attention_mask=real[:, :4], batch_size=[1]))
+
+
+@pytest.mark.parametrize(
+    ("mode", "cells"),
+    [("text", ("Q", "A", "B")), ("history", (wb.History("Q"), SAID, wb.Message("assistant", "B")))],
+)
+def test_an_edited_reply_is_not_scored_by_the_ids_of_the_old_one(mode, cells):
+    policy = Scripted([], generate=False)
+    td = policy(policy(batch(mode, prompt=cells[0], response=cells[1])))
+    with pytest.raises(wb.ContractError, match="new TensorDict"):
+        policy(td.set((mode, "response"), column(cells[2:])))
+
+
 def test_scoring_bare_text_covers_all_but_the_first_token():
     td = Scripted([])(batch("text", full="xyz"), generate=False)
     assert (td["log_probs", "full"][0] != 0).tolist() == [False, True, True]

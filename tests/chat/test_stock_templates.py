@@ -154,13 +154,8 @@ def test_tool_calls_go_on_as_the_template_writes_them_or_are_refused(name):
             return
         assert "W1" not in text or "found 8" not in text
     else:
-        assert_replays(name, messages, [lookup])
-
-
-@pytest.mark.parametrize("name", STOCK)
-def test_two_calls_in_a_turn_both_run_where_the_template_can_write_them(name):
-    messages = [user("U1"), *call("W1", "W2"), assistant("A1")]
-    if refusal(name, "tools") is None and name not in ("gptoss", "llama3_1", "llama3_2"):
+        if name not in ("gptoss", "llama3_1", "llama3_2"):  # These take one call a turn.
+            messages[3:5] = call("W2", "W4")
         assert_replays(name, messages, [lookup])
 
 

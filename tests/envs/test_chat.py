@@ -124,6 +124,13 @@ def test_an_episode_sums_its_scored_turns_and_lines_up_what_each_turn_recorded()
     )
 
 
+def test_a_flattened_rollout_is_refused_as_it_would_train_tokens_twice():
+    rollout = run(Scripted(["x"]), ["a", "b"], user=says("More"))
+    for rows in (rollout.reshape(-1), torch.cat([rollout[:, 1], rollout[:, 0]])):
+        with pytest.raises(ValueError, match="flattened"):
+            wb.episodes(rows)
+
+
 def test_stepping_by_hand_equals_a_rollout():
     policy, env = Scripted(["x", "yy"]), bound(["Hi"], 1, 1, user=says("More"))
     first = env.step(policy(env.reset()))

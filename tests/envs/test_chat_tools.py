@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import json
+import pickle
 import threading
 from typing import Literal
 
@@ -153,10 +154,16 @@ def test_arguments_arrive_with_their_types(template, reply):
     assert results([reply], [book], template) == [['["7", 7, null, ["a, b: c"]]']]
 
 
-def test_no_syntax_runs_code():
+def test_a_python_call_runs_no_code_and_may_have_a_line_break_in_a_string():
     python = next(syntax for syntax in SYNTAXES if syntax.opener == "<function_calls>")
     _, [call] = python.parse("<function_calls>f(x=len('abc'))</function_calls>", [])
     assert call.error and not call.arguments
+    _, [call] = python.parse("<function_calls>[f(x='a\nb')]</function_calls>", [])
+    assert call.arguments == {"x": "a\nb"}
+
+
+def test_every_syntax_can_go_to_another_process():
+    assert [s.name for s in pickle.loads(pickle.dumps(SYNTAXES))] == [s.name for s in SYNTAXES]
 
 
 def test_a_call_inside_reasoning_is_not_run():
@@ -240,3 +247,15 @@ def test_a_template_that_drops_calls_is_refused_before_sampling():
     with pytest.raises(TemplateError, match=r"drops tool calls.*inline_tools=True"):
         run(policy, tools=[wb.calculator])
     assert not policy.seen
+
+
+def test_tools_that_a_row_offers_are_shown_and_a_call_to_one_ends_the_episode():
+    schemas, reply = [tool_schema(book)], tagged("book", city="Oslo", nights=1)
+    rows = [{"prompt": "Hi", "tools": tools} for tools in (schemas, json.dumps(schemas), None)]
+    rows.append(wb.History("Hi", schemas))
+    batch = wb.episodes(run(Scripted([reply], stock_format("qwen2_5")), rows))
+    assert ["Book a hotel." in text for text in batch["text", "full"]] == [True, True, False, True]
+    assert batch["history"].full[0][-1].tool_calls[0].arguments == {"city": "Oslo", "nights": 1}
+    assert not batch["truncated"].any()
+    with pytest.raises(TemplateError, match="drops tool calls"):
+        wb.ChatEnv(["Hi", rows[0]]).bind(stock_format("smollm2"))

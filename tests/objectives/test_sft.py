@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.chat.helpers import Scripted, run, stock_format
+from tests.chat.helpers import Scripted, run, says, stock_format
 from tests.tiny import plain_log_probs, tiny_policy
 from workbench.envs.chat_tools import tool_schema
 
@@ -45,7 +45,8 @@ def test_rows_messages_and_rollouts_are_batches():
         *wb.load_prompts([{"prompt": "Hi", "answer": "a"}]),
     ]
     assert trained(policy, batch) + trained(policy, run(policy)) == ["a<|im_end|>"] * 4
-    assert trained(policy, [LONG], turns="last") == ["bcdef<|im_end|>"]
+    for two_turns in ([LONG], run(Scripted(["a", "bcdef"]), user=says("More"))):
+        assert trained(policy, two_turns, turns="last") == ["bcdef<|im_end|>"]
 
 
 def test_turns_part_where_the_template_rewrites_the_past():

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from workbench.chat.history import ToolCall
@@ -31,14 +32,10 @@ def _json(body: str) -> _Calls:
     return [_json_object(json.loads(body))]
 
 
-def _named(pattern: str) -> Callable[[str], _Calls]:
-    """A reader for a name followed by its arguments in JSON."""
-
-    def read(body: str) -> _Calls:
-        match = _whole(pattern, body)
-        return [(match["name"], json.loads(match["arguments"]))]
-
-    return read
+def _named(pattern: str, body: str) -> _Calls:
+    """Read a name followed by its arguments in JSON."""
+    match = _whole(pattern, body)
+    return [(match["name"], json.loads(match["arguments"]))]
 
 
 def _whole(pattern: str, body: str) -> re.Match[str]:
@@ -81,7 +78,11 @@ class _JsonNames(ast.NodeTransformer):
 
 
 def _python(body: str) -> _Calls:
-    nodes = [getattr(statement, "value", None) for statement in ast.parse(body).body]
+    try:
+        statements = ast.parse(body).body
+    except SyntaxError:  # Some templates write a string's line breaks as they are.
+        statements = ast.parse(body.replace("\n", r"\n")).body
+    nodes = [getattr(statement, "value", None) for statement in statements]
     if len(nodes) == 1 and isinstance(nodes[0], ast.List):
         nodes = list(nodes[0].elts)
     calls: _Calls = []
@@ -96,7 +97,7 @@ def _python(body: str) -> _Calls:
 def _listed_or_named(body: str) -> _Calls:
     if body.startswith("["):
         return [_json_object(call) for call in json.loads(body)]
-    return _named(r"(?P<name>[^\[]+)(\[CALL_ID\]\w+)?\[ARGS\](?P<arguments>.*)")(body)
+    return _named(r"(?P<name>[^\[]+)(\[CALL_ID\]\w+)?\[ARGS\](?P<arguments>.*)", body)
 
 
 def _unquoted_keys(body: str) -> _Calls:
@@ -118,7 +119,8 @@ class Syntax:
 
     def parse(self, text: str, tools: Iterable[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:
         """Split a reply into its prose and its calls. A call that cannot be read has an error."""
-        prose, calls = [], []
+        prose: list[str] = []
+        calls: list[ToolCall] = []
         while opened := re.search(self.opener, text):
             prose.append(text[: opened.start()])
             text = text[opened.end() :]
@@ -181,13 +183,13 @@ SYNTAXES = (
         "to=functions.name",
         r"(<\|channel\|>\w+)? ?to=functions\.",
         r"\Z",
-        _named(r"(?P<name>[\w.-]+).*?<\|message\|>(?P<arguments>.*)"),
+        partial(_named, r"(?P<name>[\w.-]+).*?<\|message\|>(?P<arguments>.*)"),
     ),
     Syntax(
         "name, then JSON",
         "(<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>(function<｜tool▁sep｜>)?",
         "<｜tool▁call▁end｜>(<｜tool▁calls▁end｜>)?",
-        _named(r"(?P<name>[\w.-]+)(<｜tool▁sep｜>|\s*```json)(?P<arguments>.*?)(```)?"),
+        partial(_named, r"(?P<name>[\w.-]+)(<｜tool▁sep｜>|\s*```json)(?P<arguments>.*?)(```)?"),
     ),
     Syntax(
         "JSON message",

@@ -66,6 +66,15 @@ class Message:
     tool_call_id: str | None = None
     written: str | None = field(default=None, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str) or not isinstance(self.reasoning, str | None):
+            raise ValueError(
+                f"The content and reasoning of a {self.role} message must be text, but are "
+                f"{self.content!r:.200} and {self.reasoning!r:.80}."
+            )
+        calls = (c if isinstance(c, ToolCall) else ToolCall.from_dict(c) for c in self.tool_calls)
+        object.__setattr__(self, "tool_calls", tuple(calls))
+
     @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> "Message":
         """Read an OpenAI-style message. Content may be a string or a list of text parts."""
@@ -73,19 +82,14 @@ class Message:
             raise ValueError(
                 f"A message is a dict with 'role' and 'content', but got {message!r:.200}."
             )
-        calls = tuple(map(ToolCall.from_dict, message.get("tool_calls") or ()))
+        calls = message.get("tool_calls") or ()
         thoughts = (message.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
         reasoning = next((text for text in thoughts if text is not None), None)
-        content = message.get("content")
+        content: Any = message.get("content")
         if content is None and (calls or reasoning):
             content = ""
         if isinstance(content, list) and all(_is_text_part(part) for part in content):
             content = "".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise ValueError(
-                f"The 'content' of a {message['role']} message must be text, or a list of text "
-                f"parts, but is {content!r:.200}."
-            )
         name, call_id = message.get("name"), message.get("tool_call_id")
         return cls(message["role"], content, reasoning, calls, name, call_id)
 
@@ -142,13 +146,20 @@ class History:
         elif isinstance(messages, Message | Mapping):
             messages = [messages]
         elif isinstance(messages, History):
-            tools = tuple(tools) or messages.tools
+            tools = tools or messages.tools
         elif not isinstance(messages, Iterable):
             raise ValueError(f"Expected a string or a list of messages, but got {messages!r:.200}.")
         self.messages: tuple[Message, ...] = tuple(
             m if isinstance(m, Message) else Message.from_dict(m) for m in messages
         )
-        self.tools: tuple[Mapping[str, Any], ...] = tuple(tools)
+        try:  # Data sets often keep them as one JSON string.
+            schemas = map(dict, json.loads(tools) if isinstance(tools, str) else tools)
+            self.tools: tuple[Mapping[str, Any], ...] = tuple(schemas)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"'tools' must be a list of JSON schemas, like env.tools.schemas, not {tools!r:.80}"
+                ". Give functions to ChatEnv(tools=...), and rename a column that means otherwise."
+            ) from None
 
     @classmethod
     def from_messages(
@@ -206,7 +217,7 @@ class History:
 Messages = str | Message | Mapping[str, Any] | Iterable[Message | Mapping[str, Any]]
 
 
-class ChatHistory(TensorClass["nocast"]):  # type: ignore[misc]
+class ChatHistory(TensorClass["nocast"]):  # type: ignore[name-defined]
     """A batch of conversations around one step: ``full`` is ``prompt`` + ``response``.
 
     The env writes ``prompt``; the policy writes ``response`` and ``full``. Each holds one

@@ -59,9 +59,7 @@ class Layout:
         opened = self.opens_thought(prompt)
         if not prompt.endswith(self.header):  # After a tool's result, the model may write it.
             reply = reply.removeprefix(self.header[len(shared_start(self.header, self.last)) :])
-        for opener, closer in dict.fromkeys(
-            [THINK if THINK[1] in self.think[1] else self.think, THINK]
-        ):
+        for opener, closer in (THINK,) if THINK[1] in self.think[1] else (self.think, THINK):
             opener, closer = opener.strip(), closer.strip()
             whole = opener + reply if opened else reply
             if not (opener and closer and whole.lstrip().startswith(opener)):
@@ -79,13 +77,17 @@ class Layout:
         return None, reply, reply
 
 
+PLAIN = Layout("", "", THINK, "", None)
+"""The layout of text that no template made."""
+
+
 def between(text: str, start: str, end: str | None = None) -> str:
     """The text after the sentinel ``start``, up to the sentinel ``end``."""
     _, found, rest = text.rpartition(start)
     if not found or (end is not None and end not in rest):
         raise TemplateError(
-            "The chat template drops or reorders messages, so a conversation cannot be continued "
-            "with it. Use single turns, or another model."
+            "The chat template drops or reorders messages, so a reply has no place in it. Use "
+            "another model, or give this one plain text, in rows like {'text': ...}."
         )
     return rest if end is None else rest.partition(end)[0]
 

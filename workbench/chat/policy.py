@@ -13,9 +13,10 @@ from torch import Tensor
 from workbench.chat.codec import Span
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message
+from workbench.chat.layout import PLAIN
 from workbench.chat.ragged import column, has, values
 from workbench.chat.supervised import examples
-from workbench.chat.transcript import ISSUED, Transcript, issue, issued, write
+from workbench.chat.transcript import ISSUED, Transcript, check_sums, issue, issued, write
 
 InputMode = Literal["history", "text", "tokens"]
 _MODES: tuple[InputMode, ...] = ("tokens", "history", "text")
@@ -138,7 +139,8 @@ class ChatPolicy(ABC):
         if prompt.history is not None and prompt.templated:
             history = History([self.format.parse(span, prompt.text, prompt.history)])
         elif prompt.history is not None:
-            history = History([Message("assistant", self.format.without_stop(span))])
+            thought, content, written = PLAIN.split(self.format.without_stop(span), prompt.text)
+            history = History([Message("assistant", content, thought, written=written)])
         masks = torch.ones_like(tokens, dtype=torch.bool)
         log_probs = sample.log_probs.to("cpu", torch.float32)
         return Transcript(
@@ -146,13 +148,10 @@ class ChatPolicy(ABC):
         )
 
     def _write_scores(self, td: TensorDictBase) -> None:
-        recorded = has(td, ("tokens", "full")) and has(td, ("masks", "full"))
-        if recorded:
-            tokens, masks = (
-                self._tokens(td, ("tokens", "full")),
-                self._tokens(td, ("masks", "full")),
-            )
-            masks = [mask.bool() for mask in masks]
+        if has(td, ("tokens", "full")) and has(td, ("masks", "full")):
+            check_sums(td)
+            tokens = self._tokens(td, ("tokens", "full"))
+            masks = [mask.bool() for mask in self._tokens(td, ("masks", "full"))]
         else:
             fulls = self._to_score(td)
             write(td, "full", fulls)
@@ -165,7 +164,7 @@ class ChatPolicy(ABC):
                 scores[i] = score.to("cpu", torch.float32)
         td.set(("log_probs", "full"), column(scores, td.batch_size))
         if has(td, ("tokens", "response")):
-            sizes = map(len, values(td, ("tokens", "response")))
+            sizes = map(len, self._tokens(td, ("tokens", "response")))
             tails = [score[len(score) - n :] for score, n in zip(scores, sizes, strict=True)]
             td.set(("log_probs", "response"), column(tails, td.batch_size))
 
@@ -174,7 +173,7 @@ class ChatPolicy(ABC):
         mode = self._mode(td, "full", "response")
         read = self._tokens if mode == "tokens" else values
         whole = has(td, (mode, "full"))
-        cells = read(td, (mode, "full" if whole else "response"))
+        cells: list[Any] = read(td, (mode, "full" if whole else "response"))
         if whole and (mode == "history" or not has(td, (mode, "prompt"))):
             if mode == "history":
                 return [self._conversation(History(cell)) for cell in cells]
@@ -232,9 +231,16 @@ class ChatPolicy(ABC):
         """Ragged rows as they are, and a rectangular tensor's less what is only padding."""
         rows = [torch.as_tensor(row).cpu() for row in values(td, key)]
         if isinstance(td.get(key), Tensor) and has(td, "attention_mask"):
-            real = values(td, "attention_mask")
-            if real[0].shape == rows[0].shape:
-                rows = [row[keep.bool().cpu()] for row, keep in zip(rows, real, strict=True)]
+            start = 0
+            if key[1] == "response" and has(td, ("tokens", "prompt")):
+                start = len(values(td, ("tokens", "prompt"))[0])
+            real = [keep[start : start + len(rows[0])] for keep in values(td, "attention_mask")]
+            if real[0].shape != rows[0].shape:
+                raise ValueError(
+                    f"attention_mask does not cover {key}. It needs a column for each of the "
+                    "prompt's, and then for each of the response's."
+                )
+            rows = [row[keep.bool().cpu()] for row, keep in zip(rows, real, strict=True)]
         if any(row.ndim != 1 or (row.is_floating_point() and len(row)) for row in rows):
             raise ValueError(f"{key} must hold one 1-D sequence of whole numbers for each row.")
         return rows

@@ -67,6 +67,12 @@ def episodes(rollout: TensorDictBase) -> TensorDict:
             "Some rows hold only the padding after their episode's end. Pass the whole rollout, "
             "or the steps rollout[:, t][rollout['valid'][:, t]]."
         )
+    mixed = steps == 1 and has(rollout, "valid") and len(grid("turn", 0).unique()) > 1
+    if mixed and not grid(("next", "done"), True).all():
+        raise ValueError(
+            "These rows are different turns of episodes, as in a flattened rollout, so a token "
+            "would be trained once for each turn. Call wb.episodes(rollout) before you reshape it."
+        )
     turns = valid.sum(1)
     last = (torch.arange(size) * steps + turns - 1).tolist()
 
@@ -80,7 +86,8 @@ def episodes(rollout: TensorDictBase) -> TensorDict:
     out = TensorDict(batch_size=[size])
     if has(rollout, ("history", "full")):
         out["history"] = ChatHistory(batch_size=[size])
-    for key in (*((view, "full") for view in VIEWS), "row"):
+    keys: list[Key] = [(view, "full") for view in VIEWS]
+    for key in (*keys, "row"):
         if has(rollout, key):
             out.set(key, at_end(values(rollout, key)))
     out.set("response", at_end(replies(rollout)))

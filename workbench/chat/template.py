@@ -49,8 +49,7 @@ def probe_tool(name: str) -> dict[str, Any]:
 class Template:
     """A tokenizer's chat template, with its arguments and its clock held still.
 
-    The template is never edited. Templates differ in how they want a message laid out, so the
-    layout is found by trial.
+    Templates differ in how they want a message laid out, so the layout is found by trial.
     """
 
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], stops: list[str]) -> None:
@@ -58,6 +57,7 @@ class Template:
         self.arguments = dict(arguments)
         self.now = datetime.now()
         self.inline_tools = False
+        self._original = tokenizer.chat_template
         source = self.arguments.get("chat_template") or tokenizer.chat_template or ""
         self.source: str = "".join(source.values()) if isinstance(source, dict) else source
         self.reads_clock = "strftime_now" in self.source
@@ -74,6 +74,11 @@ class Template:
 
         Control tokens inside messages come out defused, so that ``Codec.encode`` keeps them text.
         """
+        if self.tokenizer.chat_template != self._original:
+            raise TemplateError(
+                "The tokenizer's chat template was changed after the policy was made. Follow that "
+                "with policy.format = wb.ChatFormat(policy.tokenizer, stop_ids=...)."
+            )
         content_lists = self._content_lists
         if history.tools and not self.inline_tools and not self.lists_tools:
             history = _with_offer(history)

@@ -124,6 +124,21 @@ def completed(td: TensorDictBase) -> list[Transcript]:
     return fulls
 
 
+def check_sums(td: TensorDictBase) -> None:
+    """Raise if messages or text were edited after the ids that stand for them were recorded."""
+    for view, kind in (("history", History), ("text", str)):
+        keys = [(view, part) for part in ("prompt", "response", "full")]
+        if not all(has(td, key) for key in keys):
+            continue
+        for row, cells in enumerate(zip(*(values(td, key) for key in keys), strict=True)):
+            prompt, response, full = map(kind, cells)
+            if prompt + response != full:
+                raise ContractError(
+                    f"{keys[2]} is not prompt + response, in row {row}, so the recorded ids are of "
+                    "something else. To score an edit, put it in a new TensorDict."
+                )
+
+
 _FIX = (
     "A policy writes 'response' and 'full' = 'prompt' + 'response' for each of "
     f"{', '.join(VIEWS)}. Subclass ChatPolicy and write `sample`, and that is done for you."

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from workbench.chat.codec import defuse
+from workbench.chat.codec import Span, defuse
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message, ToolCall
 from workbench.chat.ragged import column, has, values
@@ -34,7 +34,8 @@ class ChatEnv(EnvBase):
 
     Args:
         prompts: Strings, message lists, or rows as ``load_prompts`` returns them. A row with
-            ``text`` or ``tokens`` in place of ``messages`` goes to the model with no template.
+            ``text`` or ``tokens`` in place of ``messages`` goes to the model with no template. In
+            an env with no ``tools``, a row may offer its own, as schemas; calls are then not run.
         group_size: How many rows get each prompt. They sit side by side in the batch.
         prompts_per_batch: How many prompts one reset takes.
         shuffle: Go through the prompts in a new order on each pass.
@@ -216,7 +217,8 @@ class ChatEnv(EnvBase):
         self, histories: list[History], rows: list[Row], turns: list[int]
     ) -> list[History | None]:
         """What is said to each row next; None where the conversation is over."""
-        wanted = [history[-1].tool_calls for history in histories]
+        # With no functions to run, a call to a tool that the row offers is a reply like any other.
+        wanted = [history[-1].tool_calls if self.tools.schemas else () for history in histories]
         # No tool runs after the last turn, since the model would never see its result.
         run = [calls * (turn < self.max_turns) for calls, turn in zip(wanted, turns, strict=True)]
         results = iter(self.tools.run([call for calls in run for call in calls]))
@@ -257,8 +259,9 @@ class ChatEnv(EnvBase):
 
     def _rehearse(self, format: ChatFormat, history: History) -> None:
         """Take a made-up conversation through every kind of turn that this env can have."""
-        if self.tools.schemas:
-            call = ToolCall(self.tools.schemas[0]["function"]["name"])
+        format.parse(Span(), "", History(history.messages))
+        if history.tools:
+            call = ToolCall(history.tools[0].get("function", history.tools[0]).get("name", "f"))
             history += Message("assistant", tool_calls=(call,))
             format.follow(history, result := History(Message("tool", "a")), None)
             history += result

@@ -49,14 +49,15 @@ def _as_row(prompt: Any) -> Row:
         if not isinstance(ids, list | tuple) or not ids or any(type(i) is not int for i in ids):
             raise ValueError(f"'tokens' must be a list of token ids, not {value!r:.80}.")
         return {**row, "tokens": list(ids)}
-    history = History(value)
+    history = History(value, row.get("tools") or ())
     if not len(history) or history[-1].role == "assistant":
         raise ValueError(
             "a prompt must end with a message for the model to answer, but this one "
             f"{'ends with an assistant message' if len(history) else 'is empty'}."
         )
     plain = key == "messages" and isinstance(value, list) and all(type(m) is dict for m in value)
-    return row if plain else {**row, "messages": history.to_messages()}
+    tools = {"tools": list(history.tools)} if history.tools else {}
+    return row if plain else {**row, "messages": history.to_messages(), **tools}
 
 
 class Opener:
@@ -65,7 +66,7 @@ class Opener:
     Args:
         format: The model's format.
         system: The system message for rows that have none.
-        tools: The schemas of the tools on offer.
+        tools: The schemas of the tools on offer. With none, a row may offer its own.
         limit: The most tokens in an episode, and the words for where that limit comes from.
         as_text: Read a lone user message as plain text.
     """
@@ -108,8 +109,9 @@ class Opener:
             if messages is None and row.get("tokens") is not None:
                 self.open(row, index)
                 continue
-            shape = messages and tuple(
-                (m["role"], len(m.get("tool_calls") or ())) for m in messages
+            shape = messages and (
+                str(row.get("tools")),
+                *((m["role"], len(m.get("tool_calls") or ())) for m in messages),
             )
             size = len(str(messages or row["text"]).encode(errors="replace"))
             if shape not in overheads:
@@ -123,7 +125,7 @@ class Opener:
     def _open(self, row: Row) -> Transcript:
         codec, text = self.format.codec, row.get("text")
         if row.get("messages") is not None:
-            history = History(row["messages"], self.tools)
+            history = History(row["messages"], self.tools or row.get("tools") or ())
             if not (self.as_text and len(history) == 1):
                 if self.system is not None and history[0].role != "system":
                     history = History(Message("system", self.system)) + history

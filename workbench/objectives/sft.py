@@ -56,7 +56,10 @@ class SFTLoss:
         """The sequences that a batch becomes, and the masks of the tokens that are trained."""
         if isinstance(batch, TensorDictBase):
             batch = episodes(batch)
-            return values(batch, ("tokens", "full")), values(batch, ("masks", "full"))
+            sampled = values(batch, ("masks", "full"))
+            if self.turns == "last":  # A reply's tokens have as many unsampled ones before them.
+                sampled = [m & ((~m).cumsum(0) == (~m).cumsum(0)[m].max()) for m in sampled]
+            return values(batch, ("tokens", "full")), sampled
         if isinstance(batch, History | Mapping | str):
             raise TypeError("SFTLoss takes a list of conversations. Put a single one in a list.")
         tokens, masks, context = [], [], self.policy.context_length

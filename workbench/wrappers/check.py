@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench.chat.check import Finding, check_format
+from workbench.chat.check import Finding, Status, check_format
 from workbench.wrappers.transformers import TransformersWrapper
 
 
@@ -27,17 +27,27 @@ class Report(list[Finding]):
 
 def check(model: TransformersWrapper | str | os.PathLike[str], **options: Any) -> Report:
     """Run the contract's checks on a policy, or on a hub id or folder loaded with ``options``."""
-    policy = model
-    if not isinstance(policy, TransformersWrapper):
-        policy = TransformersWrapper.from_pretrained(policy, **options)
-    return Report([*check_format(policy.format), _vocabulary(policy), _path(policy), _gap(policy)])
+    if isinstance(model, str | os.PathLike):
+        policy = TransformersWrapper.from_pretrained(model, **options)
+    elif isinstance(model, TransformersWrapper) and not options:
+        policy = model
+    else:
+        raise TypeError(
+            "check takes a hub id or a folder, with options to load it, or a TransformersWrapper "
+            f"with none. It got a {type(model).__name__} and the options {list(options)}."
+        )
+    return Report(
+        [*check_format(policy.format), check_vocabulary(policy), _path(policy), _gap(policy)]
+    )
 
 
-def _vocabulary(policy: TransformersWrapper) -> Finding:
+def check_vocabulary(policy: TransformersWrapper) -> Finding:
     known, words = len(policy.tokenizer), len(policy.model.get_input_embeddings().weight)
     if known > words:
         fix = "Use the model's own tokenizer, or call resize_token_embeddings."
-        return Finding("vocabulary", "fail", f"{known} tokens, but {words} embeddings. {fix}")
+        # An added token, such as one for images, does no harm until a prompt holds it.
+        status: Status = "fail" if policy.tokenizer.vocab_size > words else "note"
+        return Finding("vocabulary", status, f"{known} tokens, but {words} embeddings. {fix}")
     context = f"{policy.context_length} tokens" if policy.context_length else "no limit"
     return Finding("vocabulary", "ok", f"Every token has an embedding. The context is {context}.")
 
@@ -60,7 +70,10 @@ def _gap(original: TransformersWrapper) -> Finding:
     room = min(24, (policy.context_length or 48) // 2)
     texts = ["Once upon a time, there was", "Once upon a time, there was", "Once upon a hill"]
     prompts = [torch.tensor(policy.tokenizer.encode(text)[:room]) % words for text in texts]
-    samples = policy.sample(prompts, [room] * len(prompts))
+    try:
+        samples = policy.sample(prompts, [room] * len(prompts))
+    except FloatingPointError as error:
+        return Finding("log-probs", "fail", str(error))
     rows = [torch.cat([p, sample.tokens]) for p, sample in zip(prompts, samples, strict=True)]
     masks = [torch.arange(len(row)) >= len(p) for row, p in zip(rows, prompts, strict=True)]
     scored = torch.cat(policy.log_probs(rows, masks)).cpu()[torch.cat(masks)]
