@@ -4,6 +4,7 @@ It reads the prompts as a line of JSON and does a step to warm up. It then does 
 further line that it reads. After each step it writes a line of JSON.
 """
 
+import itertools
 import json
 import os
 import random
@@ -18,6 +19,7 @@ JOBS = {
     "short": dict(prompts=8, group=8, new_tokens=6),
     "long": dict(prompts=2, group=8, new_tokens=96),
     "multi-turn": dict(prompts=2, group=8, new_tokens=16),
+    "brief": dict(prompts=2, group=8, new_tokens=24),
 }
 LR = 1e-6
 
@@ -43,11 +45,18 @@ def workbench_steps(work, job, conversations, path="auto"):
         max_new_tokens=job["new_tokens"],
         path=path,
         inline_tools=bool(options),
-        gradient_checkpointing=bool(job.get("checkpointing")),
     )
-    env = wb.ChatEnv(conversations, job["group"], job["prompts"], shuffle=False, **options)
-    trainer = wb.GRPOTrainer(policy, env.append_transform(wb.Reward(coin)), lr=LR, warmup=0)
-    while True:
+
+    def make_env():
+        policy.max_new_tokens = job["new_tokens"]
+        env = wb.ChatEnv(conversations, job["group"], job["prompts"], shuffle=False, **options)
+        return env.append_transform(wb.Reward(coin))
+
+    trainer = wb.GRPOTrainer(policy, env := make_env(), lr=LR, warmup=0)
+    for number in itertools.count():
+        if number == 1 and "tenfold" in job:  # The warm-up is of the small job.
+            job[job["tenfold"]] *= 10
+            trainer.env = make_env()
         computed = policy.tokens_computed
         if work == "step":
             row = trainer.step()
@@ -167,6 +176,8 @@ def main(side, work, name, *overrides):
         if not sys.stdin.readline():
             sys.exit()
 
+    if job.get("cold"):  # No warm-up: the timed step includes loading the model.
+        report({})
     if side == "trl":
         return run_trl(job, conversations, report)
     steps = {

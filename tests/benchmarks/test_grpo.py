@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import workbench as wb
 
@@ -59,6 +60,45 @@ def test_step(benchmark, malloc, job, side):
 def test_many_turns(benchmark, side):
     benchmark.group = "step, 4 turns with tools"
     measure(benchmark, side, "step", "multi-turn", rounds=1)
+
+
+@pytest.mark.parametrize("tenfold", ["nothing", "prompts", "group", "new_tokens"])
+def test_scale(benchmark, tenfold):
+    benchmark.group = f"step, brief job, ten times {tenfold}"
+    overrides = [f"tenfold={tenfold}"] * (tenfold != "nothing")
+    measure(benchmark, "workbench", "step", "brief", *overrides, rounds=1)
+
+
+def test_scale_of_the_model(benchmark):
+    benchmark.group = "first step, long job, SmolLM2-360M"
+    model = "model=HuggingFaceTB/SmolLM2-360M-Instruct"
+    measure(benchmark, "workbench", "step", "long", model, "cold=1", rounds=1)
+
+
+def test_scale_of_the_prompt(benchmark):
+    from transformers import AutoTokenizer
+
+    benchmark.group = "first step, brief job, prompts of 4,096 tokens"
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = tokenizer.encode(" ".join(chat[-1]["content"] for chat in conversations("long")))
+    texts = [tokenizer.decode(ids[start : start + 4096]) for start in (0, 4096)]
+    prompts = [[{"role": "user", "content": text}] for text in texts]
+    measure(benchmark, "workbench", "step", "brief", "cold=1", prompts=prompts, rounds=1)
+
+
+def test_busy_neighbour(benchmark):
+    benchmark.group = "step, short job, beside a process that spins"
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            measure(benchmark, "workbench", "step", "short")
+        finally:
+            neighbour.kill()
+
+
+def test_matmul_peak(benchmark):
+    benchmark.group = "a float32 matmul of 2048³, 17.2 GFLOP"
+    square = torch.randn(2048, 2048)
+    benchmark.pedantic(torch.mm, (square, square), rounds=20)
 
 
 @pytest.mark.parametrize("side", ["workbench", "generate", "vllm"])
