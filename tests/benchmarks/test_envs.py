@@ -83,7 +83,7 @@ def time_rollouts(benchmark, env, policy=None):
     with torch.no_grad():
         env.rollout(60, policy, break_when_any_done=False)
         run = partial(env.rollout, STEPS, policy, break_when_any_done=False)
-        rounds = 3 if env.batch_size else 11
+        rounds = 3 if env.batch_size else 7
         assert benchmark.pedantic(run, rounds=rounds).shape[-1] == STEPS
 
 

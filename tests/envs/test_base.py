@@ -182,18 +182,38 @@ def test_a_subclass_of_a_library_env_is_heard():
     assert flat(Generous("CartPole-v1").rollout(2)["next", "reward"]) == [5, 5]
 
 
-@pytest.mark.parametrize("make", [Counter, lambda: Counter().append_transform(wb.StepCounter())])
-def test_a_policy_that_works_in_place_cannot_rewrite_the_past(make):
-    action = torch.zeros(1)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("habit", ["tensor", "numpy", "nested", "flag", "output"])
+def test_a_policy_that_works_in_place_cannot_rewrite_the_past(habit, mode):
+    key = ("in", "group") if habit == "nested" else "count"
+    buffer = torch.zeros(1).numpy()
 
     def policy(td):
-        td["observation"] *= 10
-        td["done"].fill_(True)
-        return td.set("action", action.add_(1))
+        action = td[key] // 4
+        if habit in ("tensor", "nested"):
+            td[key] *= 10
+        elif habit == "numpy":
+            td[key].numpy()[:] *= 10
+        elif habit == "flag":
+            td["done"].fill_(True)
+        else:
+            buffer[:], action = action.numpy(), torch.from_numpy(buffer)
+        return td.set("action", action)
 
-    out = make().rollout(3, policy)
-    assert flat(out["next", "observation"]) == flat(out["action"]) == [1, 2, 3]
-    assert not out["next", "done"].any()
+    with mode():
+        out = Counter().append_transform(wb.RenameTransform("observation", key)).rollout(6, policy)
+    assert flat(out["next"][key]) == [1, 2, 3, 4, 5, 6] and not out["next", "done"].any()
+    assert flat(out["action"]) == [0, 0, 0, 0, 1, 1]
+
+
+def test_a_policy_that_only_later_works_in_place_is_stopped():
+    def policy(td):
+        if td["observation"] == 7:
+            td["observation"] *= 10
+        return constant(0)(td)
+
+    with pytest.raises(ValueError, match="changed 'observation' in place"):
+        Counter().rollout(9, policy)
 
 
 @pytest.mark.parametrize("batched", [False, True])

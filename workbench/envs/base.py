@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from workbench.envs.acting import Policy, act, act_on_copies, session
+from workbench.envs.acting import Actor, Policy, act, session
 from workbench.envs.mdp import carried
 from workbench.envs.outputs import completed
 from workbench.envs.records import (
@@ -238,11 +238,9 @@ class EnvBase(Seeded):
         """The loop of `step` and `advance`, on plain entries."""
         root, size = self._entries_of(td), self.batch_size
         roots, outcomes, never = [], [], constant(False, size)
+        actor = None if policy is None else Actor(policy, size)
         while True:
-            if policy is None:
-                root = dict(self.rand_action(wrap(root, size)).items())
-            else:
-                root = act_on_copies(policy, root, size)
+            root = actor(root) if actor else dict(self.rand_action(wrap(root, size)).items())
             outcome = self._outcome(root, size)
             if "next" in root:
                 outcome = dict(root.pop("next").items()) | outcome

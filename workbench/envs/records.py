@@ -22,6 +22,7 @@ Key = str | tuple[str, ...]
 Entries = dict[str, Any]
 FLAGS = ("done", "terminated", "truncated")
 REWARDS = ("reward", "rewards")
+_LEAVES = (Tensor, NonTensorData, NonTensorStack)
 
 
 def path(key: Key) -> tuple[str, ...]:
@@ -50,7 +51,7 @@ def is_group(value: Any) -> bool:
     """Whether an entry holds further entries."""
     kind = type(value)
     return kind is TensorDict or (
-        kind is not Tensor and is_tensor_collection(value) and not is_non_tensor(value)
+        kind not in _LEAVES and is_tensor_collection(value) and not is_non_tensor(value)
     )
 
 
@@ -77,11 +78,13 @@ def cloned(td: TensorDict) -> TensorDict:
 
 def snapshot(entries: Any) -> Entries:
     """`own`, with copies of lists, dicts, sets and arrays too, for what users' code may hold."""
-    return {k: v.clone() if isinstance(v, Tensor) else _snapshot(v) for k, v in entries.items()}
+    return {key: _snapshot(value) for key, value in entries.items()}
 
 
 def _snapshot(entry: Any) -> Any:
-    if isinstance(entry, NonTensorStack):
+    if isinstance(entry, Tensor):
+        return entry.clone()
+    if type(entry) is NonTensorStack:
         cells = [_snapshot(cell) for cell in entry.tensordicts]
         same = all(new is old for new, old in zip(cells, entry.tensordicts, strict=True))
         return entry if same else NonTensorStack(*cells, stack_dim=entry.stack_dim)
