@@ -74,10 +74,15 @@ from .tasks.largest import largest_number as largest_number
 from .tasks.prompts import load_prompts as load_prompts
 from .tasks.shaped import ShapedCorrectnessReward as ShapedCorrectnessReward
 from .tasks.trl_reward import TRLReward as TRLReward
+from .training.asynchronous import AsyncGRPOTrainer as AsyncGRPOTrainer
 from .training.collector import Collector as Collector
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
 from .training.loggers import TensorBoard as TensorBoard
+from .training.ray_buffer import RayReplayBuffer as RayReplayBuffer
+from .training.ray_cluster import start_ray as start_ray
+from .training.ray_transform import RayTransform as RayTransform
+from .training.ray_workers import RolloutWorkers as RolloutWorkers
 from .training.run import Run as Run
 from .training.settings import Settings as Settings
 from .training.trainer import GRPOTrainer as GRPOTrainer
@@ -98,4 +103,7 @@ from .views.dashboard import Dashboard as Dashboard
 from .views.playground import playground as playground
 from .views.tokens import show as show
 from .wrappers.check import check as check
+from .wrappers.ranks import on_first_rank as on_first_rank
+from .wrappers.sharded import shard as shard
 from .wrappers.transformers import TransformersWrapper as TransformersWrapper
+from .wrappers.vllm import vLLMWrapper as vLLMWrapper
