@@ -1,16 +1,16 @@
 # %% [markdown]
 # # The ChatHistory contract
 #
+# You will follow one conversation from env to policy and back, look at each field, watch
+# reasonable-looking code go wrong in three ways, and then break the contract on purpose. It takes
+# about fifteen minutes to read and under a minute to run. Nothing is trained.
+#
 # RL on a language model is only right if the tokens that you train on are the tokens that the
-# model saw and sampled. That sounds hard to get wrong, and it is the commonest silent fault there
-# is. `workbench` guards it with one rule:
+# model saw and sampled. That is easy to get wrong with no error to show for it, so `workbench`
+# guards it with one rule:
 #
 # > The env writes `prompt`. The policy writes `response`, and `full` = `prompt` + `response`. The
 # > env reads `full`, adds what the user or a tool says, and makes that the next `prompt`.
-#
-# You will follow one conversation through that loop, look at each field, watch reasonable-looking
-# code go wrong in three ways, and then break the rule on purpose. It takes about fifteen minutes
-# to read and under a minute to run. Nothing is trained.
 
 # %%
 import copy
@@ -261,12 +261,13 @@ plt.show()
 # %% [markdown]
 # The weights are the same on both sides, so every importance ratio should be 1. With the rendered
 # history, the token that names the animal is far from that. The env avoids the fault by never
-# rendering a turn twice: it asks the template only what goes *between* a reply and the next one.
+# encoding a turn twice: it asks the template only what goes *between* a reply and the next one.
 #
 # ## Breaking the contract
 #
 # Suppose that you want to slip a hint into the prompt, and do it inside the policy. The model
 # would then sample under one prompt and be trained under another, so the env refuses the step.
+# It does the same when a policy leaves `full` unset.
 
 
 # %%
