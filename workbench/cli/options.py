@@ -1,11 +1,13 @@
 """Flags that several commands share, and the objects that they describe."""
 
 import importlib.util
+import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import workbench as wb
 
@@ -23,8 +25,14 @@ class Columns:
     encoding: str | None = None
     """The encoding of a text file that is not UTF-8, UTF-16 or Windows-1252."""
 
-    def load(self, source: str) -> list[dict[str, Any]]:
-        return wb.load_prompts(source, **vars(self))
+    def load(self, source: str, reward: str | None = None) -> list[dict[str, Any]]:
+        rows = wb.load_prompts(source, **vars(self))
+        if reward == "answer" and all(row["answer"] is None for row in rows):
+            raise ValueError(
+                f"{source} has no answers for --reward answer to check. Name their column "
+                "with --answer-column, or use --reward FILE.py:FUNCTION."
+            )
+        return rows
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,58 @@ class Hardware:
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
         return wb.TransformersWrapper.from_pretrained(model, **vars(self), **options)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What does the sampling."""
+
+    backend: Literal["transformers", "vllm"] = "transformers"
+    """The model that is trained, or a vLLM engine that gets its weights after each step."""
+    url: str | None = None
+    """A `vllm serve` to use, in place of an engine in this process. It implies --backend vllm."""
+    engine_options: str = "{}"
+    """JSON for vllm.LLM, such as '{"gpu_memory_utilization": 0.5}'."""
+    sync_folder: Path | None = None
+    """Where weights are written for vLLM to read. By default, the temporary folder."""
+    timeout: float = 600.0
+    """Seconds to wait for each answer of the server."""
+
+    def check(self) -> None:
+        """Refuse what cannot work, before a model is loaded."""
+        from workbench.wrappers import vllm_versions
+
+        self._options()
+        if self.backend == "vllm" and self.url is None:
+            vllm_versions.installed()
+        elif self.url is None and self != Backend():
+            raise ValueError("--engine-options, --sync-folder and --timeout need --backend vllm.")
+
+    def load(self, policy: "wb.TransformersWrapper") -> "wb.vLLMWrapper | None":
+        if self.backend != "vllm" and self.url is None:
+            return None
+        return wb.vLLMWrapper.from_pretrained(
+            policy.model.config.name_or_path,
+            url=self.url,
+            tokenizer=policy.format,
+            engine_options=self._options(),
+            sync_folder=self.sync_folder,
+            timeout=self.timeout,
+            temperature=policy.temperature,
+            max_new_tokens=policy.max_new_tokens,
+        )
+
+    def _options(self) -> dict[str, Any]:
+        with suppress(ValueError):
+            if isinstance(options := json.loads(self.engine_options), dict):
+                return options
+        raise ValueError(f"--engine-options must be a JSON object, not {self.engine_options!r}.")
+
+
+def at_least(least: int, **flags: int) -> None:
+    for name, value in flags.items():
+        if value < least:
+            raise ValueError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
 
 
 def load_reward(name: str) -> "wb.Transform":

@@ -1,8 +1,9 @@
 """``workbench demo`` and ``workbench train``."""
 
-import random
+import itertools
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 import workbench as wb
-from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, load_reward
+from workbench.cli.options import DEFAULT_MODEL, Backend, Columns, Hardware, at_least, load_reward
 from workbench.training.settings import Settings
 
 Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
@@ -20,12 +21,14 @@ def demo(
     seed: int = 0,
     out: Path | None = None,
     steps: int = 48,
+    prompts: int = 16,
     objective: Preset = "grpo",
     minibatches: int = 1,
     lora: int | None = None,
     lr: float | None = None,
     resume: bool = False,
     hardware: Hardware = Hardware(),
+    sampling: Backend = Backend(),
 ) -> None:
     """Teach a 135M model to pick the largest of four numbers, in a few minutes on a CPU.
 
@@ -33,12 +36,15 @@ def demo(
         seed: Seeds the order of the questions and the sampling.
         out: The run's folder. By default a new one under runs/.
         steps: The total number of steps.
+        prompts: Prompts in each step.
         objective: A member of the GRPO family.
         minibatches: Updates in each step.
         lora: Train adapters of this rank instead of all weights.
         lr: The learning rate.
         resume: Continue the run in --out.
     """
+    at_least(1, steps=steps, prompts=prompts)
+    sampling.check()
     settings = Settings(
         lr=lr if lr is not None or lora else 8e-6,
         warmup=steps // 6,
@@ -49,12 +55,11 @@ def demo(
     )
     out = _claim(out, "demo", resume)
     task = wb.largest_number()
-    env = wb.ChatEnv(task.train, group_size=16, prompts_per_batch=16, seed=seed)
+    env = wb.ChatEnv(task.train, group_size=16, prompts_per_batch=prompts, seed=seed)
     policy = hardware.load(DEFAULT_MODEL, max_new_tokens=6, lora=lora, seed=seed)
     options = {"out": out, "resume": resume, "eval_prompts": task.held_out}
-    _run(
-        policy, env.append_transform(wb.Reward(task.correct)), objective, settings, steps, **options
-    )
+    rewarded = env.append_transform(wb.Reward(task.correct))
+    _run(policy, rewarded, objective, settings, steps, sampling, **options)
 
 
 def train(
@@ -76,6 +81,7 @@ def train(
     settings: Settings = Settings(),
     columns: Columns = Columns(),
     hardware: Hardware = Hardware(),
+    sampling: Backend = Backend(),
 ) -> None:
     """Train a model with GRPO on your own prompts.
 
@@ -97,20 +103,17 @@ def train(
         resume: Continue the run in --out, with the same flags.
         tensorboard: Also log to tensorboard/ in the run's folder.
     """
-    for flag, value in [("steps", steps), ("prompts", prompts), ("max-new-tokens", max_new_tokens)]:
-        if value < 1:
-            raise ValueError(f"--{flag} must be 1 or more, not {value}.")
-    rows = columns.load(data)
-    held_out = None if eval is None else columns.load(eval)
-    if reward == "answer":
-        for source, loaded in [(data, rows), (eval, held_out)]:
-            if loaded and all(row["answer"] is None for row in loaded):
-                raise ValueError(
-                    f"{source} has no answers for --reward answer to check. Name their column "
-                    "with --answer-column, or use --reward FILE.py:FUNCTION."
-                )
+    from workbench.training.generators import seed_globals
+
+    at_least(1, steps=steps, prompts=prompts, max_new_tokens=max_new_tokens)
+    at_least(2, group_size=group_size)
+    if not temperature > 0:
+        raise ValueError(f"Training needs a --temperature above 0, not {temperature}.")
+    sampling.check()
+    rows = columns.load(data, reward)
+    held_out = None if eval is None else columns.load(eval, reward)
     out = _claim(out, Path(data).stem, resume)
-    _seed_globals(settings.seed)
+    seed_globals(settings.seed)
     env = wb.ChatEnv(rows, group_size, prompts, seed=settings.seed, system=system)
     rewarded = env.append_transform(load_reward(reward))
     callbacks = [wb.TensorBoard()] if tensorboard else []
@@ -118,42 +121,60 @@ def train(
         model, max_new_tokens=max_new_tokens, temperature=temperature, lora=lora, seed=settings.seed
     )
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
-    _run(policy, rewarded, objective, settings, steps, **options)
+    _run(policy, rewarded, objective, settings, steps, sampling, **options)
 
 
 def _claim(out: Path | None, name: str, resume: bool) -> Path:
+    from workbench.wrappers import ranks
+
+    return ranks.on_first_rank(_new_folder, out, name, resume)
+
+
+def _new_folder(out: Path | None, name: str, resume: bool) -> Path:
     from workbench.training.provenance import claim
 
     if out is None and resume:
         raise ValueError("--resume needs --out, the folder of the run to continue.")
-    return claim(out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"), resume)
-
-
-def _seed_globals(seed: int) -> None:
-    """For a reward function that draws random numbers."""
-    import numpy
-    import torch
-
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    if out is None:
+        Path("runs").mkdir(exist_ok=True)
+        stamp = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for number in itertools.count(1):
+            with suppress(FileExistsError):
+                (out := Path("runs", stamp + f"-{number}" * (number > 1))).mkdir()
+                break
+    assert out is not None
+    return claim(out, resume)
 
 
 def _run(
-    policy: Any, env: Any, objective: str, settings: Settings, steps: int, **options: Any
+    policy: Any,
+    env: Any,
+    objective: str,
+    settings: Settings,
+    steps: int,
+    sampling: Backend,
+    **options: Any,
 ) -> None:
+    from workbench.wrappers import ranks
+
+    options["sampler"] = sampling.load(policy)
     trainer = wb.GRPOTrainer(policy, env, objective, **options, **asdict(settings))
     try:
         run = trainer.train(steps)
     except BaseException:
-        if done := len(trainer.run.metrics):
+        from workbench.training.checkpoints import latest
+
+        if (done := len(trainer.run.metrics)) and not ranks.rank():
+            saved = latest(options["out"])
+            start = f"go on from {saved.name}" if saved else "start again: there is no checkpoint"
             print(
                 f"Stopped after step {done}. {trainer.run.path} has the metrics and the model so "
-                "far. Run the same command with --out and --resume to go on.",
+                f"far. With --out and --resume, the same command would {start}.",
                 file=sys.stderr,
             )
         raise
-    _report(run)
+    if not ranks.rank():
+        _report(run)
 
 
 def _report(run: "wb.Run") -> None:

@@ -1,14 +1,12 @@
-"""A policy's weights as a stream of whole tensors, for a sampler to take on.
-
-With a sharded model, everything here is a collective call: each rank makes it, in the same order.
-"""
+"""A policy's weights as a stream of whole tensors, for a sampler to take on."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from workbench.wrappers.ranks import whole
 from workbench.wrappers.view import causal_lm
 
 BUCKET_BYTES = 256 << 20
@@ -25,7 +23,7 @@ def weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, weight, adapted in _walk(causal_lm(model), ""):
         first, changed = seen.setdefault(id(weight), (name, adapted is not None))
         if first == name:
-            yield name, _whole(weight) if adapted is None else _merged(name, weight, adapted)
+            yield name, whole(weight) if adapted is None else _merged(name, weight, adapted)
         elif changed or adapted is not None:
             raise ValueError(
                 f"{first} and {name} are tied, so an adapter on them cannot be merged. Leave "
@@ -49,20 +47,22 @@ def buckets(model: nn.Module, max_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]
     yield bucket
 
 
+class Probe(NamedTuple):
+    """What a sampler must reproduce once it has a policy's weights."""
+
+    tokens: Tensor
+    log_probs: Tensor
+    exact: bool  # False if they come from 16-bit arithmetic.
+
+
 @torch.no_grad()
-def probe(policy: Any) -> tuple[Tensor, Tensor]:
+def probe(policy: Any) -> Probe:
     """A fixed row of token ids, and the policy's log-probs for it at temperature 1."""
     text = "A sampler that has 100% of the weights scores this line just as the trainer does."
     tokens = torch.tensor(policy.format.tokenizer.encode(text)[:24])
     (scores,) = policy.log_probs([tokens], [torch.arange(len(tokens)) > 0], temperature=1.0)
-    return tokens, scores.float().cpu()
-
-
-def follow(policy: Any) -> None:
-    """What a rank with no engine calls while another rank calls ``sampler.sync(policy)``."""
-    probe(policy)
-    for _ in weights(policy.model):
-        pass
+    dtype = policy.autocast or next(policy.model.parameters()).dtype
+    return Probe(tokens, scores.float().cpu(), dtype.itemsize >= 4)
 
 
 def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor, Any]]:
@@ -76,19 +76,15 @@ def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor, Any]]:
         copies = [module.modules_to_save[name] for name in module.active_adapters]
         yield from _walk(copies[0] if copies else module.original_module, prefix)
     else:
-        for name, weight in module.named_parameters(recurse=False):
-            yield prefix + name, weight, None
+        for name, weight in (module._parameters | module._buffers).items():
+            if weight is not None and name not in module._non_persistent_buffers_set:
+                yield prefix + name, weight, None
         for name, child in module.named_children():
             yield from _walk(child, f"{prefix}{name}.")
 
 
-def _whole(weight: Any) -> Tensor:
-    weight = weight.detach()
-    return weight.full_tensor() if hasattr(weight, "full_tensor") else weight
-
-
 def _merged(name: str, weight: Tensor, layer: Any) -> Tensor:
-    merged = _whole(weight).to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+    merged = whole(weight).to(torch.promote_types(weight.dtype, torch.float32), copy=True)
     for adapter in () if layer.merged or layer.disable_adapters else layer.active_adapters:
         if adapter in layer.lora_variant or layer.lora_bias.get(adapter):
             raise ValueError(
@@ -103,6 +99,6 @@ def _merged(name: str, weight: Tensor, layer: Any) -> Tensor:
             transposed = True
         else:
             continue
-        a, b = _whole(a).to(merged), _whole(b).to(merged)
+        a, b = whole(a).to(merged), whole(b).to(merged)
         merged.addmm_(*((a.T, b.T) if transposed else (b, a)), alpha=layer.scaling[adapter])
     return merged
