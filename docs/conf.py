@@ -10,12 +10,29 @@ sys.path.insert(0, str(HERE / "_ext"))
 
 project = html_title = "workbench"
 release = workbench.__version__
-extensions = ["myst_parser", "sphinx_gallery.gen_gallery", "gallery", "mathml"]
+extensions = [
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx.ext.napoleon",
+    "sphinx_gallery.gen_gallery",
+    "gallery",
+    "mathml",
+    "reference",
+]
 exclude_patterns = ["_build", "tutorials/*.ipynb"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_dmath_allow_digits = myst_dmath_allow_space = False  # So that prices stay text.
 myst_heading_anchors = 3
+
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autosummary_generate = add_module_names = False
+napoleon_use_ivar = True
+python_maximum_signature_line_length = 80
+python_use_unqualified_type_names = True
+toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_math_renderer = "mathml"

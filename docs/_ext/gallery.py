@@ -102,6 +102,14 @@ def execute(
     return outputs, seconds
 
 
+def download(source: Path) -> dict[str, Any]:
+    notebook = jupytext.read(source)
+    notebook.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    for number, cell in enumerate(notebook.cells):
+        cell.id, cell.metadata = f"cell-{number}", {}
+    return notebook
+
+
 def run(source: Path, scratch: Path, short: bool = False) -> None:
     """Run a notebook through Sphinx-Gallery. Only a full run is kept for the site."""
     for folder in ("docs", "notebooks"):
@@ -127,7 +135,7 @@ def setup(app: Sphinx) -> dict[str, bool]:
     py_source_parser.split_code_and_text_blocks = split
     gen_rst.execute_script = execute
     # The download is the notebook itself, not one made again from the page.
-    sources: list[str] = []
+    sources: list[Path] = []
     generate = gen_rst.generate_file_rst
 
     def generate_file(name: str, target: Path, folder: Path, conf: dict[str, Any]) -> Any:
@@ -135,9 +143,7 @@ def setup(app: Sphinx) -> dict[str, bool]:
         return generate(name, target, folder, conf)
 
     gen_rst.generate_file_rst = generate_file
-    gen_rst.jupyter_notebook = lambda *_: json.loads(
-        jupytext.writes(jupytext.read(sources[0]), "ipynb")
-    )
+    gen_rst.jupyter_notebook = lambda *_: download(sources[0])
     return {"parallel_read_safe": True}
 
 
