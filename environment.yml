@@ -1,10 +1,12 @@
-# conda env create -f environment.yml && conda activate workbench
+# Everything comes from conda-forge. In a clone:
+#   conda env create -f environment.yml && conda activate workbench
+#   pip install --no-deps --no-build-isolation .
 name: workbench
 channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
+  - python=3.12
   - pip
   # To build the extension.
   - cxx-compiler
@@ -12,8 +14,9 @@ dependencies:
   - ninja
   - pybind11>=3.0
   - scikit-build-core>=1.0
-  # To run the package.
-  - pytorch>=2.13
+  # To run the package. conda-forge builds each tensordict for one version of torch.
+  - pytorch>=2.10
+  - tensordict>=0.12.2,<0.16
   - transformers>=5.16,<6
   - jinja2>=3.1
   - lazy-loader>=0.4
@@ -28,6 +31,3 @@ dependencies:
   - jupyterlab>=4.2
   - jupytext>=1.16
   - pandas>=2.2
-  # The package itself, and tensordict, whose conda-forge build is too old.
-  - pip:
-      - -e .
