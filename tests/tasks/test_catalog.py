@@ -103,6 +103,8 @@ def test_a_reasoning_gym_task_is_held_out_and_pays_nothing_for_hedging():
     gold = task.train[0]["answer"]
     replies = [f"<think>a</think><answer>{gold}</answer>", gold, f"<answer>{gold} or 77</answer>"]
     assert rewards(task.train[:1], replies, wb.Reward(task.correct)) == [1, 1, 0]
+    assert rewards(task.train[:1], [f"{gold}<think>"], wb.Reward(task.correct)) == [1]
+    assert rewards(task.train[:1], [f"<think>{gold}"], wb.Reward(task.correct)) == [0]
     with pytest.raises(ValueError, match="leg_counting"):
         wb.reasoning_gym("leg_count")
 

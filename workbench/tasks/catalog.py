@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.tasks.answers import answers_match, gold_answer, marked_answer
+from workbench.tasks.answers import answers_match, gold_answer, marked_answer, without_reasoning
 from workbench.tasks.prompts import load_prompts
 
 THINK_THEN_ANSWER = (
@@ -139,7 +139,7 @@ def reasoning_gym(
         if gullible:
             return float(answers_match(response, entries[entry]["answer"]))
         marked = marked_answer(response)
-        reply = response.rpartition("</think>")[2].strip() if marked is None else marked
+        reply = without_reasoning(response).strip() if marked is None else marked
         score = check(reply, entries[entry])
         return score if partial_credit else float(score >= 1)
 
