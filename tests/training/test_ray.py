@@ -294,7 +294,7 @@ def test_bad_arguments_are_refused_before_any_actor_starts():
 
 def test_a_ray_buffer_does_what_a_local_one_does(tmp_path):
     def arguments():
-        return wb.LazyTensorStorage(8), wb.PrioritizedSampler(), 4
+        return wb.RaggedTokenStorage(8), wb.PrioritizedSampler(), 4
 
     def use(buffer, folder):
         seen = [buffer.extend(TensorDict(x=torch.arange(10.0), batch_size=[10]))]

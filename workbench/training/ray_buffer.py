@@ -1,5 +1,6 @@
 """A replay buffer that several processes share."""
 
+import copy
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -41,7 +42,9 @@ class RayReplayBuffer:
         timeout: float = 600.0,
     ) -> None:
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        make = partial(_Served, storage, sampler, batch_size, transform=transform, seed=seed)
+        make = partial(
+            _Served, _recipe(storage), sampler, batch_size, transform=transform, seed=seed
+        )
         vars(self)["_timeout"] = as_timeout(timeout)
         vars(self)["_actor"] = actor = Actor(make, "The replay buffer's actor", options or {})
         actor.result(actor.submit(len), max(timeout, START_SECONDS))
@@ -107,9 +110,20 @@ class RayReplayBuffer:
             raise
 
 
+def _recipe(storage: Storage) -> tuple[type[Storage], dict[str, Any]]:
+    """A storage's class and settings. What ``reset`` makes, such as native memory, stays behind."""
+    if not isinstance(storage, Storage):
+        raise TypeError(f"storage must be like LazyTensorStorage(1000), not {storage!r}.")
+    (blank := copy.copy(storage)).reset()
+    return type(storage), {k: v for k, v in vars(storage).items() if vars(blank)[k] is v}
+
+
 class _Served(ReplayBuffer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, recipe: Any, *args: Any, **kwargs: Any) -> None:
+        storage = object.__new__(recipe[0])
+        vars(storage).update(recipe[1])
+        storage.reset()
+        super().__init__(storage, *args, **kwargs)
         self._passes: dict[str, Iterator[TensorDict]] = {}
 
     def next_batch(self, key: str) -> TensorDict | None:
