@@ -1,3 +1,7 @@
+import atexit
+import sys
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -117,6 +121,10 @@ def test_workers_act_with_the_policy_as_it_was_last_sent():
         collector.update_policy(lambda td: td.set("action", torch.rand(1)))
         first, second = collector.collect()["action"]
         assert not first.equal(second)
+        # Its pipe closes at once, and its process only later.
+        collector.update_policy(lambda td: atexit.register(time.sleep, 1.1) and sys.exit(3))
+        with pytest.raises(RuntimeError, match="died with exit code 3"):
+            collector.collect()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -76,3 +76,13 @@ def test_misuse_is_named(policy):
     other.add_tokens(["new"])
     with pytest.raises(ValueError, match="different vocabularies"):
         make(wb.KLRewardTransform(wb.TransformersWrapper(tiny_model(), other))).bind(policy)
+
+
+def test_a_batch_that_was_sampled_before_the_term_was_appended_is_scored(policy, reference):
+    chat = wb.ChatEnv(["Hi"], 2, 1)
+    chat.bind(policy)
+    sampled = policy(chat.reset())
+    out = chat.append_transform(wb.KLRewardTransform(reference)).step(sampled)
+    pairs = zip(out["log_probs", "response"], out["next", "ref_log_probs"], strict=True)
+    expected = torch.stack([(ours - theirs).sum() for ours, theirs in pairs])
+    torch.testing.assert_close(out["next", "rewards", "kl"][:, 0], expected)

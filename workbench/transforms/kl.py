@@ -121,7 +121,7 @@ class KLRewardTransform(RewardTerm):
         if self.coef != 0 and not kl.isfinite().all():
             row = int((~kl.isfinite()).nonzero()[0])
             raise ValueError(f"the KL of row {row} is {kl[row]}. Check the reference's weights")
-        total = root[self._total_key] + kl.reshape(*td.batch_size, 1)
+        total = root.get(self._total_key, 0) + kl.reshape(*td.batch_size, 1)
         td[self._total_key] = total
         td[self.term_keys[0]] = total.masked_fill(~td["done"], torch.nan)
         td["ref_log_probs"] = column(references, td.batch_size)
