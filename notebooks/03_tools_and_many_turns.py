@@ -91,7 +91,7 @@ env.tools.schemas[0]
 
 # %%
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=40, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=40, token_budget=512, seed=0
 )
 try:
     env.bind(policy)
