@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -67,7 +68,7 @@ class LocalEngine:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }.items():
             os.environ.setdefault(key, value)
-        with _generators_kept():
+        with _generators_kept(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             from vllm import LLM
             from vllm.config import CompilationConfig
             from vllm.platforms import current_platform
@@ -113,8 +114,10 @@ class LocalEngine:
                 self._llm.enqueue(prompts, settings, use_tqdm=False)
                 while engine.has_unfinished_requests() and not interrupted:
                     outputs += [output for output in engine.step() if output.finished]
-            finally:  # What is left would come back with the next call's results.
-                engine.abort_request(list(engine.output_processor.request_states), internal=True)
+            finally:
+                if left := list(engine.output_processor.request_states):
+                    engine.abort_request(left, internal=True)  # Or the next call would get them.
+                    self._llm.reset_prefix_cache()  # A step that failed has not filled its blocks.
         return [_completion(out) for out in sorted(outputs, key=lambda out: int(out.request_id))]
 
     def reload(self, folder: str) -> None:
