@@ -72,6 +72,6 @@ def kernel_agrees(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
             out = chains.attend(*leaf.to(device, dtype).split([4, 2, 2], 1), dim**-0.5)
             out = out.float().cpu()
             slopes = [torch.autograd.grad(x.sum(), leaf)[0] for x in (out, wanted)]
-        except RuntimeError:  # An older GPU, or a head size that it does not take.
+        except (RuntimeError, TypeError):  # An older GPU or torch, or an odd head size.
             return False
     return out.allclose(wanted, 0.05, 0.05) and slopes[0].allclose(slopes[1], 0.05, 0.1)

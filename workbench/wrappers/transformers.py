@@ -11,9 +11,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from workbench.chat.format import ChatFormat
 from workbench.chat.policy import ChatPolicy, Sample
-from workbench.wrappers import loading, probe, ranks, shortcuts, threads
+from workbench.wrappers import inputs, loading, probe, ranks, shortcuts, threads
 from workbench.wrappers.decoding import TreeDecoder
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
@@ -21,9 +20,6 @@ from workbench.wrappers.tree import TreeModel, micro_batches
 from workbench.wrappers.view import causal_lm, checkpoint_layers, fingerprint, frozen
 
 logger = logging.getLogger("workbench")
-
-_FORMAT_OPTIONS = ("inline_tools", "template_args")
-_TRUNCATIONS = {"top_k", "top_p", "min_p", "typical_p", "repetition_penalty"}
 
 
 class TransformersWrapper(ChatPolicy):
@@ -61,11 +57,7 @@ class TransformersWrapper(ChatPolicy):
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        if refused := sorted(_TRUNCATIONS & options.keys()):
-            raise ValueError(
-                f"{refused[0]} would make the sampled distribution differ from the trained one. "
-                "Lower the temperature instead."
-            )
+        inputs.refuse_truncation(options)
         if path not in ("auto", "tree", "padded"):
             raise ValueError(f"path must be 'auto', 'tree' or 'padded', not {path!r}.")
         if token_budget is None:
@@ -75,9 +67,7 @@ class TransformersWrapper(ChatPolicy):
                 f"token_budget and cache_tokens must be positive, not {token_budget} and "
                 f"{cache_tokens}."
             )
-        if not isinstance(tokenizer, ChatFormat):
-            own = {key: options.pop(key) for key in _FORMAT_OPTIONS if key in options}
-            tokenizer = ChatFormat(tokenizer, stop_ids=_stop_ids(causal_lm(model)), **own)
+        tokenizer = inputs.chat_format(tokenizer, model, options)
         threads.keep_to_quota()
         super().__init__(tokenizer, context_length=probe.context_length(model), **options)
         self.model = model
@@ -252,11 +242,7 @@ class TransformersWrapper(ChatPolicy):
         entropy: bool,
     ) -> list[Tensor]:
         tokens = self._checked(tokens, [0] * len(tokens))
-        masks = [torch.as_tensor(mask).to("cpu", torch.bool) for mask in masks]
-        if [mask.shape for mask in masks] != [row.shape for row in tokens]:
-            raise ValueError("Each row needs a mask with one entry for each of its tokens.")
-        if any(mask[0] for mask in masks):
-            raise ValueError("A row's first token has no context to be scored in. Unmask it.")
+        masks = inputs.mask_rows(masks, tokens)
         temperature = (self.temperature if temperature is None else temperature) or 1.0
         quick = self._quick.get(threading.get_ident()) if torch.is_grad_enabled() else None
         options = {} if quick is None else {"quick": quick}
@@ -327,29 +313,4 @@ class TransformersWrapper(ChatPolicy):
 
     def _checked(self, rows: Sequence[Tensor], growth: Sequence[int]) -> list[Tensor]:
         words = self.model.get_input_embeddings().weight.shape[0]
-        rows = [torch.as_tensor(row).cpu() for row in rows]
-        for number, (row, more) in enumerate(zip(rows, growth, strict=True)):
-            if row.ndim != 1 or len(row) == 0 or row.is_floating_point():
-                raise ValueError(
-                    f"Row {number} must be a 1-D tensor of one or more token ids, not "
-                    f"{row.dtype} of shape {list(row.shape)}."
-                )
-            if row.min() < 0 or row.max() >= words:
-                raise ValueError(
-                    f"Row {number} has a token id outside the model's 0 to {words - 1}. "
-                    "Use the model's own tokenizer."
-                )
-            if self.context_length is not None and len(row) + more > self.context_length:
-                raise ValueError(
-                    f"Row {number} needs {len(row) + more} tokens, but the model is exact only up "
-                    f"to {self.context_length}. Shorten it, or use a model with a longer context."
-                )
-        return [row.long() for row in rows]
-
-
-def _stop_ids(model: Any) -> list[int]:
-    ids: list[int] = []
-    for config in (model.config.get_text_config(), getattr(model, "generation_config", None)):
-        found = getattr(config, "eos_token_id", None)
-        ids += [found] if isinstance(found, int) else found or []
-    return ids
+        return inputs.token_rows(rows, growth, words, self.context_length)
