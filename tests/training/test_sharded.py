@@ -65,6 +65,14 @@ def gradients(case):
     }
 
 
+def rounded_gradient(autocast):
+    batch = wb.episodes(make_env().rollout(policy=tiny_policy()))
+    batch["advantage"] = torch.linspace(-1, 1, len(batch))
+    policy = wb.shard(tiny_policy(autocast=autocast))
+    wb.GRPOLoss(policy, importance_cap=2.0).backward(batch)
+    return torch.cat([ranks.whole(weight.grad).flatten() for weight in policy.parameters()])
+
+
 def own_loop():
     """As in docs/sharding.md."""
     policy, env = wb.shard(tiny_policy(max_new_tokens=4)), make_env()
@@ -101,6 +109,10 @@ def outcome(trainer, steps):
     }
 
 
+def next_replies(trainer):
+    return list(wb.episodes(trainer.env.rollout(policy=trainer.policy))["response"])
+
+
 def error_of(function, *args):
     try:
         function(*args)
@@ -125,7 +137,8 @@ def on_ranks(folder):
         sum(w.to_local().numel() for w in weights) / sum(w.numel() for w in weights)
         for weights in (trainer.policy.parameters(), list(trainer.reference.model.parameters()))
     ]
-    found["from one"] = outcome(start(folder / "on one", resume=True), 4)
+    resumed = start(folder / "on one", resume=True)
+    found["from one"], found["afterwards"] = outcome(resumed, 4), next_replies(resumed)
     found["from three"] = outcome(trainer_for(folder / "format-1", resume=True), 0)
     found["overwrite"] = error_of(start, folder / "on two")
     own_row = [torch.tensor([5, 6 + ranks.rank()])]
@@ -134,6 +147,7 @@ def on_ranks(folder):
     sampler = tiny_policy(max_new_tokens=4)
     env = make_env().append_transform(wb.KLRewardTransform(trainer.reference, 0.1))
     found["sampler"] = outcome(make_trainer(env=env, sampler=sampler), 2)
+    found["rounded"] = rounded_gradient(torch.bfloat16)
     mixed = tiny_policy(max_new_tokens=4, autocast=torch.bfloat16)
     found["bfloat16"] = outcome(make_trainer(policy=mixed), 2)
 
@@ -194,7 +208,8 @@ def found(folder, job):
 @pytest.fixture(scope="module")
 def unbroken():
     trainer = start(None)
-    return {steps: copy.deepcopy(outcome(trainer, steps)) for steps in (2, 4)}
+    outcomes = {steps: copy.deepcopy(outcome(trainer, steps)) for steps in (2, 4)}
+    return outcomes | {"afterwards": next_replies(trainer)}
 
 
 def assert_same_run(got, wanted):
@@ -250,6 +265,10 @@ def test_two_ranks_resume_from_one_process(found, folder, unbroken):
     assert untimed(wb.Run.load(folder / "on one")) == found[1]["from one"]["metrics"]
 
 
+def test_the_script_may_go_on_with_the_env_after_training(found, unbroken):
+    assert [rank["afterwards"] for rank in found] == [unbroken["afterwards"]] * 2
+
+
 def test_two_ranks_resume_from_three(found, tmp_path):
     wanted = outcome(trainer_for(copy_sample("format-1", tmp_path, False), resume=True), 0)
     for key in ("weights", "moments"):
@@ -265,8 +284,8 @@ def test_a_separate_sampler_is_synced_and_a_reward_may_use_a_sharded_model(found
 def test_mixed_precision_trains_float32_shards(found):
     got = found[0]["bfloat16"]
     assert {weight.dtype for weight in got["weights"]} == {torch.float32}
-    wanted = make_trainer(policy=tiny_policy(max_new_tokens=4, autocast=torch.bfloat16)).step()
-    assert got["metrics"][0]["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=0.1)
+    wanted = rounded_gradient(None)
+    assert 1e-4 < (found[0]["rounded"] - wanted).norm() / wanted.norm() < 0.05
     assert 1e-4 < max(row["logprob_gap"] for row in got["metrics"]) < 0.2  # It is 16-bit rounding.
 
 

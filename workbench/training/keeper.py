@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,6 +82,8 @@ class Keeper:
                 with uninterrupted():
                     self._undo_step()
                     self._trainer.optimizer.zero_grad()
+                    if together and ranks.count() > 1:  # The script may go on to use the env.
+                        self._restore(on_first_rank(self._state))
                     if together and self.run.path is not None:
                         on_first_rank(self._close, self.run.path)
                         if self.run.metrics and not self._torn:
@@ -89,7 +92,7 @@ class Keeper:
     @contextmanager
     def _stopping_between_steps(self) -> Iterator[None]:
         """Ctrl-C would reach each rank at another point, so there it waits for ``begin_step``."""
-        if ranks.count() == 1:
+        if ranks.count() == 1 or threading.current_thread() is not threading.main_thread():
             yield
             return
         previous = signal.signal(signal.SIGINT, lambda *_: setattr(self, "_interrupted", True))

@@ -44,10 +44,11 @@ def rank() -> int:
 def group() -> Any:
     """Join the other ranks. This group carries messages; the default one carries the model."""
     if os.environ.get("LOCAL_WORLD_SIZE") == str(count()):  # One machine needs no open port.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+        for name in {"lo", "lo0"}.intersection(name for _, name in socket.if_nameindex()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     if not dist.is_initialized():
         if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if dist.get_world_size() != count():
