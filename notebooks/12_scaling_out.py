@@ -72,6 +72,7 @@ wb.show(batch[:8])
 #
 # Two callbacks meddle with the run. One scores a batch that is waiting to be trained on, with the
 # weights that will train on it. The other kills the worker, so expect a message from Ray about it.
+# It does so by process id, which is right only on this machine: leave `kill` out on a cluster.
 
 # %%
 stale = []

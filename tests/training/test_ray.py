@@ -374,7 +374,10 @@ def test_a_local_ray_listens_only_on_loopback_and_runs_no_dashboard(workers):
     for process in [psutil.Process(), *ours]:
         try:
             commands += process.cmdline()[:3]
-            hosts += [link.laddr.ip for link in process.net_connections("inet")]
+            links = process.net_connections("inet")
+            if process.pid == os.getpid():  # Another test may have left a download's socket open.
+                links = [link for link in links if link.status == psutil.CONN_LISTEN]
+            hosts += [link.laddr.ip for link in links]
         except psutil.NoSuchProcess:
             continue
     assert any(command.endswith("raylet") for command in commands) and len(hosts) > 5

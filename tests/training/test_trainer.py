@@ -87,6 +87,12 @@ def test_the_gap_shows_a_sampler_with_other_weights():
     assert [fault.name for fault in trainer.run.diagnose()] == ["logprob gap"]
 
 
+@pytest.mark.parametrize("other", [{"template_args": {"thinking": False}}, {"inline_tools": True}])
+def test_a_sampler_with_another_format_is_refused(other):
+    with pytest.raises(ValueError, match="The sampler has another chat template"):
+        make_trainer(sampler=tiny_policy(max_new_tokens=4, **other))
+
+
 def test_passes_and_minibatches_draw_whole_recent_groups():
     trainer = make_trainer(passes=2, minibatches=2, max_age=1, importance_cap=2.0, warmup=0)
     seen, backward = [], trainer.loss.backward

@@ -84,9 +84,9 @@ def describe(
     }
     if digests:
         config["model_digest"] = _model_digest(policy.model)
-        config["template_digest"] = _rows_digest(_format_settings(policy.format))
-        config["data_digest"] = _rows_digest(env.prompts)
-        config["eval_digest"] = eval_prompts and _rows_digest(eval_prompts)
+        config["template_digest"] = format_digest(policy.format)
+        config["data_digest"] = rows_digest(env.prompts)
+        config["eval_digest"] = eval_prompts and rows_digest(eval_prompts)
     return config
 
 
@@ -110,8 +110,9 @@ def _adapters(model: Any) -> str | None:
     return ", ".join(f"{key}={getattr(c, key, None)}" for c in configs for key in keys) or None
 
 
-def _format_settings(format: Any) -> list[Any]:
-    return [format.tokenizer.chat_template, format.inline_tools, sorted(format.stop_ids)]
+def format_digest(format: Any) -> str:
+    settings = [format.tokenizer.chat_template, format.inline_tools, sorted(format.stop_ids)]
+    return rows_digest([*settings, *sorted(format.template.arguments.items())])
 
 
 def _model_digest(model: torch.nn.Module) -> str:
@@ -122,7 +123,7 @@ def _model_digest(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _rows_digest(rows: Iterable[Any]) -> str:
+def rows_digest(rows: Iterable[Any]) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)

@@ -35,10 +35,8 @@ def chat_env(env: Any) -> Any:
 def identity(env: Any, policy: Any) -> dict[str, str]:
     """What a worker and the trainer must agree on, by the name that an error gives it."""
     return {
-        "prompts": provenance._rows_digest(env.prompts),
-        "chat template or stop ids": provenance._rows_digest(
-            provenance._format_settings(policy.format)
-        ),
+        "prompts": provenance.rows_digest(env.prompts),
+        "chat template or stop ids": provenance.format_digest(policy.format),
     }
 
 

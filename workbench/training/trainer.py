@@ -293,6 +293,12 @@ def _check(policy: Any, sampler: Any, env: Any, settings: Settings) -> None:
             "Training needs one temperature above 0, so that a group's samples differ, but the "
             f"policy has {policy.temperature} and the sampler {sampler.temperature}."
         )
+    format = getattr(sampler, "format", policy.format)
+    if provenance.format_digest(format) != provenance.format_digest(policy.format):
+        raise ValueError(
+            "The sampler has another chat template, template_args, inline_tools or stop ids than "
+            "the policy. Give both the same."
+        )
     if not hasattr(env, "group_size"):
         raise TypeError(f"GRPOTrainer needs a ChatEnv, not {env!r}.")
     if env.group_size < 2:
