@@ -26,11 +26,12 @@ myst_enable_extensions = ["dollarmath"]
 myst_dmath_allow_digits = myst_dmath_allow_space = False  # So that prices stay text.
 myst_heading_anchors = 3
 
+default_role = "code"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autosummary_generate = add_module_names = False
 napoleon_use_ivar = True
-python_maximum_signature_line_length = 80
+python_maximum_signature_line_length = 88
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 

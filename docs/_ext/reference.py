@@ -1,6 +1,7 @@
 """Write the API reference from ``workbench.__all__``, a page for each folder of the package."""
 
 import inspect
+import re
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -24,6 +25,8 @@ TITLES = {
 }
 # What these declare is for the buffer to call.
 INTERNAL = ("Sampler", "Storage")
+# Hooks that the loss and torch call.
+HIDDEN = ("accumulating", "keep_activations", "get_extra_state", "set_extra_state")
 HEADER = """{title}
 {rule}
 
@@ -48,7 +51,7 @@ def members(cls: type, public: list[Any]) -> list[str]:
                 or Path(workbench.__file__).parent not in Path(code.co_filename).parents
             ):
                 continue
-            if name in getattr(cls, "__dataclass_fields__", ()):
+            if name in HIDDEN or name in getattr(cls, "__dataclass_fields__", ()):
                 continue
             if name.startswith("_") and not (name == "__call__" and function.__doc__):
                 continue
@@ -93,6 +96,13 @@ def write_pages(app: Sphinx) -> None:
         (app.srcdir / "api" / f"{folder.split('.')[-1]}.rst").write_text(text, "utf-8")
 
 
+def link_pages(
+    app: Sphinx, what: str, name: str, value: Any, options: Any, lines: list[str]
+) -> None:
+    lines[:] = [re.sub(r"`*docs/([\w/]+)\.md`*", r":doc:`/\1`", line) for line in lines]
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("builder-inited", write_pages, priority=100)
+    app.connect("autodoc-process-docstring", link_pages)
     return {"parallel_read_safe": True}
