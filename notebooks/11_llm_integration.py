@@ -4,7 +4,7 @@
 # You will build a whole GRPO system from its parts, with no trainer class: word problems in a
 # `ChatEnv`, two rewards that run at the same time, one model that samples and one that learns, a
 # collector, a replay buffer, advantages, the loss, and the weight sync that closes the loop. It
-# runs in about three minutes on two CPU cores. One line switches the sampling to vLLM, and one
+# runs in about four minutes on two CPU cores. One line switches the sampling to vLLM, and one
 # switches the problems to the real GSM8K.
 
 # %%
@@ -203,7 +203,9 @@ right.set(title="KL from the first model, nats a reply", xlabel="step")
 plt.show()
 
 # %% [markdown]
-# RESULTS
+# Each printed figure is one pass through the twelve problems. A single step has only two of them,
+# so its mean depends mostly on which two. These are the problems that it trains on: to know
+# whether it has learned to solve others, evaluate on held-out ones.
 
 # %%
 wb.show(episodes, max_episodes=4)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from workbench.wrappers.ranks import whole
 from workbench.wrappers.view import causal_lm
 
-BUCKET_BYTES = 256 << 20
+BUCKET_BYTES = 32 << 20
 Bucket = list[tuple[str, Tensor]]
 
 
