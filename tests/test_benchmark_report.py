@@ -2,6 +2,7 @@
 
 import random
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -14,25 +15,21 @@ class Machine:
 
     def __init__(self, seed, noise=0.04, drift=0.01):
         self.random, self.noise, self.drift = random.Random(seed), noise, drift
-        self.log = []
+        self.slow = 1.0
 
-    def commit(self, label, costs):
-        def run(names):
-            self.log.append((label, names))
-            slow = (1 + self.drift) ** len(self.log)
-            return {
-                name: costs[name] * slow * self.random.lognormvariate(0, self.noise)
-                for name in names or costs
-            }
+    def run(self, cost):
+        self.slow *= 1 + self.drift
+        return cost * self.slow * self.random.lognormvariate(0, self.noise)
 
-        return run
+    def commit(self, costs):
+        return {name: partial(self.run, cost) for name, cost in costs.items()}
 
 
 COSTS = {f"work{i}": 0.001 for i in range(30)}
 
 
 def marks(machine, head):
-    changes, _ = compare.measure(machine.commit("base", COSTS), machine.commit("head", head))
+    changes, _ = compare.measure(machine.commit(COSTS), machine.commit(head))
     return {name: c.verdict for name, c in changes.items() if c.verdict in ("improved", "worsened")}
 
 
@@ -51,17 +48,20 @@ def test_planted_changes_of_thirty_percent_are_marked_and_nothing_else(noise):
 def test_runs_alternate_and_only_doubtful_benchmarks_run_longer():
     log = []
 
-    def run(label):
-        def timings(names):
-            log.append((label, names))
-            every = {"steady": 1.0, "jumpy": 1.0 + len(log) % 3, label: 1.0}
-            return {name: every[name] for name in names or every}
+    def run(label, name):
+        log.append(f"{label} {name}")
+        return {"jumpy": 1.0 + len(log) % 3, "skips": None}.get(name, 1.0)
 
-        return timings
-
-    changes, unpaired = compare.measure(run("old"), run("new"), looks=(2, 3))
-    assert [label for label, _ in log] == ["old", "new", "new", "old", "old", "new"]
-    assert log[-1][1] == ["jumpy"]
+    sides = [
+        {name: partial(run, label, name) for name in ("steady", "jumpy", "skips", label)}
+        for label in ("old", "new")
+    ]
+    changes, unpaired = compare.measure(*sides, looks=(2, 3))
+    assert log == [
+        *("old steady", "new steady", "old jumpy", "new jumpy", "old skips", "new skips"),
+        *("new steady", "old steady", "new jumpy", "old jumpy"),
+        *("old jumpy", "new jumpy"),
+    ]
     assert [change.verdict for change in changes.values()] == ["unchanged", "unclear"]
     assert unpaired == [["old"], ["new"]]
 
@@ -103,6 +103,9 @@ clock = [0.0]
 @pytest.mark.parametrize("work", workbench.COSTS)
 def test_work(benchmark, work):
     benchmark.pedantic(lambda: clock.append(clock.pop() + workbench.COSTS[work]))
+
+def test_broken():
+    assert "reply" == print("noise")
 """
 
 
@@ -125,7 +128,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def test_the_command_runs_each_commits_own_code(repository, capsys):
-    compare.main(["HEAD~", "--rounds", "2"])
+    compare.main(["HEAD~", "--rounds", "2", "-k", "test_work"])
     out, err = capsys.readouterr()
     assert [row[5] for row in cells(out)[2:]] == ["+0.0%", "+30.0%"]
     assert "**0 improved, 1 worsened**, 1 unchanged" in out
@@ -134,7 +137,12 @@ def test_the_command_runs_each_commits_own_code(repository, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["mian"], "'mian' is not a commit"), (["HEAD", "-k", "nothing"], "Check the -k filter")],
+    [
+        (["mian"], "'mian' is not a commit"),
+        (["HEAD", "-k", "nothing"], "Check the -k filter"),
+        (["HEAD", "-k", "not"], "(?s)pytest failed.*Wrong expression"),
+        (["HEAD", "-k", "broken"], "(?s)test_broken failed.*AssertionError"),
+    ],
 )
 def test_a_wrong_commit_or_filter_is_named(repository, arguments, message):
     with pytest.raises(SystemExit, match=message):

@@ -15,8 +15,9 @@ import sys
 import tempfile
 import venv
 import zipfile
-from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, geometric_mean, stdev
 
@@ -27,7 +28,7 @@ from tests.benchmarks.report import duration, figure, table
 # The chance that two like commits get any mark at all, however many benchmarks there are.
 FALSE_ALARM = 0.001
 # Results are judged after this many rounds. Only those still in doubt go on to the next number.
-LOOKS = (6, 12, 24)
+LOOKS = (8, 16, 32, 64)
 
 
 class ComparisonError(Exception):
@@ -59,29 +60,27 @@ class Change:
         return "unclear" if doubt else "unchanged"
 
 
-def measure(run_base, run_head, *, looks=LOOKS, floor=0.05):
-    """``(changes, unpaired)``. A run maps benchmark names, or None for all, to their seconds."""
-    runs, seconds = (run_base, run_head), (defaultdict(list), defaultdict(list))
-    changes, names = {}, None
+def measure(base, head, *, looks=LOOKS, floor=0.05):
+    """``(changes, unpaired)``. A side maps names to functions that give seconds or None."""
+    seconds = {name: ([], []) for name in head if name in base}
+    changes, names = {}, list(seconds)
     for number in range(1, looks[-1] + 1):
-        print(f"round {number}: {len(names) if names else 'all'} benchmarks", file=sys.stderr)
-        for side in (0, 1) if number % 2 else (1, 0):
-            results = runs[side](names)
-            if lost := sorted(set(names or ()) - results.keys()):
-                raise ComparisonError(f"{lost[0]} ran in the first round, but not in {number}.")
-            for name, value in results.items():
-                seconds[side][name].append(value)
+        print(f"round {number}: {len(names)} benchmarks", file=sys.stderr)
+        for name in names:
+            for side in (0, 1) if number % 2 else (1, 0):
+                seconds[name][side].append((base, head)[side][name]())
+        # One that skips itself, for want of a GPU perhaps, cannot be compared.
+        names = [name for name in names if None not in seconds[name][0] + seconds[name][1]]
         if number == 1:
-            names = [name for name in seconds[1] if name in seconds[0]]
             if not names:
                 raise ComparisonError("No benchmark ran in both commits. Check the -k filter.")
             risk = FALSE_ALARM / len(names) / len(looks)
         if number in looks:
-            changes |= {n: Change(seconds[0][n], seconds[1][n], risk, floor) for n in names}
+            changes |= {name: Change(*seconds[name], risk, floor) for name in names}
             names = [name for name in names if changes[name].verdict == "unclear"]
             if not names:
                 break
-    return changes, [[name for name in side if name not in changes] for side in seconds]
+    return changes, [[name for name in side if name not in seconds] for side in (base, head)]
 
 
 def markdown(base, head, changes, unpaired):
@@ -132,9 +131,9 @@ def resolve(revision):
 class Checkout:
     """A commit's files and extension, apart from the working tree and from any installed copy."""
 
-    def __init__(self, commit, folder, keyword):
+    def __init__(self, commit, folder):
         print(f"preparing {commit[:8]}", file=sys.stderr)
-        self.tree, self.keyword = folder / "tree", keyword
+        self.tree, self.log = folder / "tree", folder / "log.txt"
         root = call("git", "rev-parse", "--show-toplevel").decode().strip()
         archive = call("git", "archive", "--format=zip", commit, cwd=root)
         zipfile.ZipFile(io.BytesIO(archive)).extractall(self.tree)
@@ -145,7 +144,7 @@ class Checkout:
 
         # An editable install outranks sys.path, and would have both commits time the working
         # tree. A bare environment that lists our packages' folders does not run its import hook.
-        builder = venv.EnvBuilder(symlinks=os.name != "nt")
+        builder = venv.EnvBuilder(symlinks=True)
         builder.create(folder / "env")
         self.python = builder.ensure_directories(folder / "env").env_exe
         where = call(self.python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
@@ -162,25 +161,34 @@ class Checkout:
                 options.append("--no-build-isolation")
             call(sys.executable, "-m", "pip", "wheel", *options, self.tree)
         with zipfile.ZipFile(next(wheels.glob("*.whl"))) as wheel:
-            extensions = [name for name in wheel.namelist() if name.endswith((".so", ".pyd"))]
+            extensions = [name for name in wheel.namelist() if name.endswith(".so")]
             wheel.extractall(self.tree, extensions)
 
-    def __call__(self, names):
-        """Each benchmark's median seconds, in a fresh process."""
-        results, selection = self.tree / "results.json", self.tree / "selection.txt"
-        selection.write_text("\n".join(names or ["tests/benchmarks"]), encoding="utf-8")
-        results.unlink(missing_ok=True)
+    @contextmanager
+    def timers(self, keyword):
+        """For each benchmark that matches, a function that runs it and gives its median seconds."""
+        command = [self.python, "-P", Path(__file__).with_name("serve.py"), "tests/benchmarks"]
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-        call(
-            *(self.python, "-m", "pytest", "-qx", f"@{selection}", "-k", self.keyword),
-            f"--benchmark-json={results}",
-            allow=(0, 5),  # 5: the filter matched nothing.
-            cwd=self.tree,
-            env=environment | {"WORKBENCH_BENCH_PEERS": "0"},
-        )
-        text = results.read_text(encoding="utf-8") if results.exists() else ""
-        benchmarks = json.loads(text)["benchmarks"] if text else []
-        return {benchmark["fullname"]: benchmark["stats"]["median"] for benchmark in benchmarks}
+        environment |= {"WORKBENCH_BENCH_PEERS": "0", "PYTHONHASHSEED": "0"}
+        options = {"cwd": self.tree, "env": environment, "text": True}
+        options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
+        def reply():
+            if line := server.stdout.readline():
+                return json.loads(line)
+            raise ComparisonError(f"pytest failed:\n{self.log.read_text(errors='replace')[-4000:]}")
+
+        def run(name):
+            print(json.dumps(name), file=server.stdin, flush=True)
+            if "error" in (result := reply()):
+                raise ComparisonError(f"{name} failed:\n{result['error'][-4000:]}")
+            return result.get("seconds")
+
+        with (
+            self.log.open("w") as log,
+            subprocess.Popen([*command, "-qk", keyword], stderr=log, **options) as server,
+        ):
+            yield {name: partial(run, name) for name in reply()}
 
 
 def main(arguments=None):
@@ -205,12 +213,13 @@ def main(arguments=None):
         commits = [resolve(options.base), resolve(options.head)]
         if call("git", "status", "--porcelain", "--untracked-files=no"):
             print("Changes that are not committed are not timed.", file=sys.stderr)
-        with tempfile.TemporaryDirectory(prefix="workbench-compare-") as folder:
-            runs = [
-                Checkout(commit, Path(folder, side), options.k)
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="workbench-compare-"))
+            sides = [
+                stack.enter_context(Checkout(commit, Path(folder, side)).timers(options.k))
                 for commit, side in zip(commits, ("base", "head"), strict=True)
             ]
-            found = measure(*runs, looks=sorted(set(options.rounds)), floor=options.floor)
+            found = measure(*sides, looks=sorted(set(options.rounds)), floor=options.floor)
     except ComparisonError as error:
         sys.exit(f"error: {error}")
     print(markdown(*(commit[:8] for commit in commits), *found))
