@@ -262,6 +262,8 @@ ax.barh(rows, replies, left=lengths - replies, color=ORANGE, label="reply")
 ax.barh(rows, lengths.max() - lengths, left=lengths, color="#dde1e6", label="padding")
 ax.set(xlabel="tokens", ylabel="episode", ylim=(len(stored), -1))
 ax.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+plt.show()
+
 # %% [markdown]
 # In practice it is worse: a storage is allocated before anyone knows the longest row, so it must
 # allow for the longest *possible* one. Here are the bytes of the per-token leaves, as they are
@@ -282,6 +284,8 @@ bars = ax.barh(
 )
 ax.bar_label(bars, fmt="%.0f kB", padding=3)
 ax.set(xlabel="kB", ylim=(3.6, -0.6))
+plt.show()
+
 # %% [markdown]
 # A sample has the same form as the episodes that went in, so a loss or a view takes it directly.
 # This one is two whole groups.

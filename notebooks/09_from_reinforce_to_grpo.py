@@ -326,7 +326,7 @@ torch.testing.assert_close(grpo_loss(*inputs), (weights * wb.surrogates.clip(*in
 
 # %%
 model = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=12
+    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=24, seed=0
 )
 
 
@@ -334,7 +334,7 @@ def brevity(response: str) -> float:
     return -len(response)
 
 
-chat = wb.ChatEnv(["Name a fruit."], group_size=8, prompts_per_batch=1)
+chat = wb.ChatEnv(["What is the capital of France?"], group_size=8, prompts_per_batch=1)
 replies = wb.episodes(chat.append_transform(wb.Reward(brevity)).rollout(policy=model))
 replies["advantage"] = wb.group_advantages(replies["reward"], group=replies["group"])
 wb.show(replies, color="advantage")

@@ -6,7 +6,7 @@
 # from a buffer that someone else filled, without ever acting.
 #
 # You will train DQN with prioritised replay on CartPole, train SAC on Pendulum and save its buffer,
-# and then train IQL and CQL from that file alone. It takes about twenty minutes to read and three
+# and then train IQL and CQL from that file alone. It takes about twenty minutes to read and two
 # to run.
 
 # %%
@@ -19,9 +19,8 @@ import torch
 import workbench as wb
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
-DQN_STEPS, SAC_STEPS, OFFLINE_UPDATES = (1_000, 800, 50) if SHORT else (16_000, 2_400, 2_000)
+DQN_STEPS, SAC_STEPS, OFFLINE_UPDATES = (1_500, 800, 50) if SHORT else (12_000, 2_400, 2_000)
 plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
-torch.manual_seed(0)
 
 # %% [markdown]
 # Two helpers serve all four methods. One takes a gradient step and lets the target networks follow.
@@ -81,12 +80,21 @@ torch.testing.assert_close(torch.nn.functional.huber_loss(q, target), dqn(steps)
 # ### Prioritised replay
 #
 # Most steps hold no surprise. A prioritised buffer draws a step more often when its last TD error
-# was large. That skews the data, so each sample carries a `priority_weight` that undoes the skew,
-# and the loss applies it. Our part is one line: report the new errors.
+# was large. That skews the data, so each sample carries a `priority_weight` that undoes part of
+# the skew, and the loss applies it. Our part is one line: report the new errors.
+#
+# We also shrink the rewards as they leave the buffer. The Huber loss treats all errors above 1
+# alike, so with values near 100 it would all but ignore the rare step at which the pole falls.
 
 # %%
+torch.manual_seed(0)
+policy = wb.EpsilonGreedyPolicy(wb.MLP(4, 2), epsilon=0.2)
+dqn = wb.DQNLoss(policy, gamma=0.99, tau=0.05)
 buffer = wb.ReplayBuffer(
-    wb.LazyTensorStorage(DQN_STEPS), wb.PrioritizedSampler(alpha=0.6, beta=0.4), batch_size=128
+    wb.LazyTensorStorage(DQN_STEPS),
+    wb.PrioritizedSampler(alpha=0.6, beta=0.4),
+    batch_size=128,
+    transform=lambda batch: batch.set(("next", "reward"), 0.1 * batch["next", "reward"]),
 )
 env = wb.GymEnv("CartPole-v1", num_envs=4)
 collector = wb.Collector(
@@ -96,11 +104,10 @@ optimizer = torch.optim.Adam(dqn.parameters(), lr=2e-3, fused=True)
 
 scores = {}
 for _ in collector:
-    buffer.sampler.beta = 0.4 + 0.6 * collector.frames / DQN_STEPS
     for _ in range(25):
         batch = buffer.sample()
         buffer.update_priority(batch["index"], learn(dqn, optimizer, batch)["td_error"])
-    if collector.frames % 1_000 == 0:
+    if collector.frames % 1_500 == 0:
         scores[collector.frames] = score(policy, "CartPole-v1", 500)
 
 # %% [markdown]
@@ -114,7 +121,7 @@ left.plot(list(scores), list(scores.values()), marker=".")
 left.set(title="DQN on CartPole", xlabel="env steps", ylabel="greedy return", ylim=(0, 510))
 priorities, order = buffer.priorities.sort()
 angle, spin = buffer[order]["observation"][:, 2:].T
-dots = right.scatter(angle, spin, c=priorities.clamp(min=0.01), s=4, norm="log", cmap="magma_r")
+dots = right.scatter(angle, spin, c=priorities.clamp(min=0.001), s=4, norm="log", cmap="magma_r")
 right.set(title="What gets replayed", xlabel="pole angle", ylabel="angular velocity")
 plt.colorbar(dots, label="priority")
 plt.show()
@@ -139,6 +146,7 @@ def networks():
 
 
 PACE = {"gamma": 0.97, "tau": 0.03}
+torch.manual_seed(0)
 sac = wb.SACLoss(*networks(), **PACE)
 buffer = wb.ReplayBuffer(wb.LazyTensorStorage(SAC_STEPS), batch_size=128)
 env = wb.GymEnv("Pendulum-v1", num_envs=4)

@@ -188,8 +188,8 @@ class ReplayBuffer:
             # An empty selection takes its keys and shapes from the first item.
             rows = self.storage.read(slots.reshape(-1) if slots.size else np.zeros(1, np.int64))
         batch = self._finish(rows)
-        if slots.ndim == 1 and slots.size:
-            return batch
+        if slots.ndim == 1:
+            return batch if slots.size else batch[torch.zeros(1, dtype=torch.bool)]
         return batch[torch.arange(slots.size).view(slots.shape)] if slots.ndim else batch[0]
 
     def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
