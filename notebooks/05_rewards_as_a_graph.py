@@ -201,7 +201,8 @@ except wb.TransformError as error:
 # ## Train on it
 #
 # The trainer needs nothing more, and logs each term. A dozen steps of eight replies are far too
-# few to judge a reward by, but they show which terms move first, and what that costs in KL.
+# few to judge a reward by, but they show which terms move first, and what that costs in KL. The
+# trainer may warn that many replies are cut off: that is what `finished` is there to change.
 
 # %%
 run = wb.GRPOTrainer(policy, env, lr=1e-5, seed=0).train(steps=STEPS, progress=False)

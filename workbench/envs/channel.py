@@ -23,7 +23,8 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tens
 
 
 def _array(data: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(np.ndarray(shape, dtype, data).copy())
+    array: Any = np.ndarray(shape, dtype, data)  # A bytearray is already this tensor's own copy.
+    return torch.from_numpy(array if isinstance(data, bytearray) else array.copy())
 
 
 class _Pickler(cloudpickle.Pickler):

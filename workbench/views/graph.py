@@ -56,7 +56,7 @@ def _box(node: Node, total: float | None) -> str:
     note = f"→ {writes}" if node.access.writes or not node.inverse_access else "inverse only"
     parts = [
         f'<title>{tip}</title><rect width="{_WIDTH}" height="{_HEIGHT}" rx="8" fill="#8881" '
-        f'stroke="#8887"/><text x="10" y="20" font-weight="600">{_cut(str(node.transform), 26)}'
+        f'stroke="#8887"/><text x="10" y="20" font-weight="600">{_cut(str(node.transform), 24)}'
         f'</text><text x="10" y="37" font-size="11" opacity=".7">{_cut(note, 33)}</text>'
     ]
     if total and node.seconds is not None:
