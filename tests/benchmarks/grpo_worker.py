@@ -158,6 +158,13 @@ def run_trl(job, conversations, report):
         GRPOTrainer(job["model"], coins, settings, data, callbacks=[Report()]).train()
 
 
+def peak_mb():
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    with open("/proc/self/status") as status:  # On Linux, ru_maxrss starts at the parent's peak.
+        return int(status.read().split("VmHWM:")[1].split()[0]) / 2**10
+
+
 def main(side, work, name, *overrides):
     job = dict(JOBS[name], name=name, model=MODEL)
     for key, value in (override.split("=") for override in overrides):
@@ -170,9 +177,7 @@ def main(side, work, name, *overrides):
 
     def report(figures):
         """Answer, then wait to be asked for the next step."""
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak_mb = peak / (2**20 if sys.platform == "darwin" else 2**10)
-        print(json.dumps(figures | {"peak_rss_mb": peak_mb}), file=answers, flush=True)
+        print(json.dumps(figures | {"peak_rss_mb": peak_mb()}), file=answers, flush=True)
         if not sys.stdin.readline():
             sys.exit()
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
@@ -19,7 +20,9 @@ def assert_plain_gradient(loss, batch):
     """REINFORCE by token, worked out one row at a time on the stock model."""
     model = loss.policy.model
     rows = zip(batch["tokens", "full"], batch["masks", "full"], batch["advantage"], strict=True)
-    terms = torch.cat([-a * plain_log_probs(model, ids)[mask] for ids, mask, a in rows])
+    terms = torch.cat(
+        [-a * plain_log_probs(model, ids.clone())[mask.clone()] for ids, mask, a in rows]
+    )
     weights = loss.policy.parameters()
     wanted = torch.autograd.grad(terms.mean(), weights, materialize_grads=True)
     model.zero_grad()
@@ -64,30 +67,36 @@ def test_activations_of_other_weights_or_another_tree_are_not_used(between):
     assert_plain_gradient(loss, batch)
 
 
-def test_activations_are_read_back_but_for_one_row():
-    policy = tiny_policy()
-    policy.keep_activations()
-    batch = sample(policy)
-    for store in policy._tape._stores.values():
-        store.neg_()
-    with policy.accumulating():
-        scores = policy.log_probs(list(batch["tokens", "full"]), list(batch["masks", "full"]))
-    unharmed = [
-        batch["tokens", "full"][row][: now.nonzero().max()].tolist()
-        for row, now in enumerate(scores)
-        if torch.allclose(now, batch["log_probs", "full"][row], atol=1e-4)
-    ]
-    assert len(unharmed) < len(batch)
-    longest = max(unharmed, key=len)
-    assert all(ids == longest[: len(ids)] for ids in unharmed)
+def test_reading_back_saves_arithmetic():
+    def flops(loss):
+        batch = sample(loss.policy)
+        with FlopCounterMode(display=False) as counter:
+            loss.backward(batch)
+        return counter.get_total_flops()
+
+    plain = reinforce(tiny_policy())
+    plain.policy._tape = None
+    assert flops(reinforce(tiny_policy())) < 0.85 * flops(plain)
 
 
-def test_the_gap_still_shows_a_fault_in_the_sampling_pass():
-    loss = reinforce(tiny_policy())
+@pytest.mark.parametrize("behind_old_rows", [False, True])
+def test_a_model_that_sampled_differently_shows_in_the_gap_and_not_in_the_gradient(behind_old_rows):
+    loss = reinforce(tiny_policy(token_budget=150))
+    old = sample(loss.policy, system="!")  # These sort first, and fill the first micro-batch.
+    loss.policy.version += 1
     layer = loss.policy.model.model.layers[0].post_attention_layernorm
     with layer.register_forward_hook(lambda module, inputs, out: out * 1.3):
+        batch = sample(loss.policy, system="~")
+    batch = torch.cat([old, batch]) if behind_old_rows else batch
+    assert assert_plain_gradient(loss, batch)["logprob_gap"] > 0.05
+
+
+def test_a_rollout_from_inference_mode_trains():
+    loss = reinforce(tiny_policy())
+    with torch.inference_mode():
         batch = sample(loss.policy)
-    assert loss.backward(batch)["logprob_gap"] > 0.01
+    assert_plain_gradient(loss, batch.clone().set("advantage", torch.linspace(-1, 1, len(batch))))
+    assert_plain_gradient(loss, sample(loss.policy))
 
 
 def test_a_gradient_hook_still_runs():

@@ -51,8 +51,8 @@ class GRPOLoss:
             raise ValueError(f"importance_cap must be 1 or more, not {importance_cap}.")
         if isinstance(objective, str):
             objective = Objective.preset(objective, policy.max_new_tokens)
-        if hasattr(policy, "keep_activations"):
-            policy.keep_activations()
+        if hasattr(policy, "_keep_activations"):
+            policy._keep_activations()
         self.policy = policy
         self.objective = objective
         self.kl = kl
@@ -82,7 +82,7 @@ class GRPOLoss:
         live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
         pulled = rows.mask & (rows.advantages != 0)
         loss, clipped, gaps = 0.0, 0, []
-        with getattr(self.policy, "accumulating", nullcontext)():
+        with getattr(self.policy, "_accumulating", nullcontext)():
             for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
                 chosen = [live[number] for number in numbers]
                 part, log_probs, old = self._terms(rows, chosen)
@@ -161,7 +161,8 @@ class _Rows:
                 'loss.objective.advantage, group=batch["group"]).'
             )
         self.tokens = values(batch, ("tokens", "full"))
-        self.masks = values(batch, ("masks", "full"))
+        # Copies, as autograd refuses tensors that were made in inference mode.
+        self.masks = [mask.clone() for mask in values(batch, ("masks", "full"))]
         self.advantages = batch["advantage"].reshape(len(self.tokens), 1).to(device)
         if not self.advantages.isfinite().all():
             raise ValueError("An advantage is NaN or infinite. Use 0 for a row that is not scored.")

@@ -63,7 +63,13 @@ def kernel_agrees(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
     tree.insert(np.array([0, 1, 7, 8]))
     chains, visible = Chains.of(tree, 0, 7, device), torch.from_numpy(tree.block(0, 7)[2])
     assert chains is not None
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, None, False):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        # Or a checkpointed layer that asks first would count these tensors as its own.
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+    ):
         drawn = torch.randn(7, 8, dim, generator=torch.Generator().manual_seed(0)).to(dtype)
         leaf = drawn.float().requires_grad_()
         heads = leaf.transpose(0, 1)[None].split([4, 2, 2], 1)

@@ -59,29 +59,36 @@ class Tape:
 
     def replay(
         self, rows: Sequence[Tensor], nodes: Sequence[np.ndarray], audit: bool
-    ) -> Callable[[str, Tensor, nn.Linear], Tensor | None]:
+    ) -> tuple[Callable[[str, Tensor, nn.Linear], Tensor | None], bool]:
         """A function that gives a layer's output on the tree where ``rows`` have ``nodes``.
 
         With ``audit``, one row is computed afresh from its first token on, so that its log-probs
-        owe nothing to the sampling pass.
+        owe nothing to the sampling pass. If it departs from the tape, as it does once a hook or an
+        adapter is switched, the tape is dropped. Also returns whether that row was all on the tape.
         """
         known = min(self._span[1], self.capacity)
         found = [self._tree.insert(row.numpy()) for row in rows]
         slots = np.empty(max(own.max() for own in nodes) + 1, np.int64)
         slots[np.concatenate(nodes)] = np.concatenate(found)
-        if audit:
-            slots[nodes[int(np.argmax([(own < known).sum() for own in found]))]] = known
-        fresh = torch.from_numpy(np.flatnonzero(slots >= known))
-        index = torch.from_numpy(np.where(slots < known, slots, 0))
+        taped = slots < known
+        afresh = ~taped
+        chosen = max(range(len(rows)), key=lambda i: (found[i][-1] < known, sum(found[i] < known)))
+        afresh[nodes[chosen]] |= audit
+        fresh, index = torch.from_numpy(np.flatnonzero(afresh)), torch.from_numpy(slots * taped)
+        compared = torch.from_numpy(taped[afresh])
 
         def output(name: str, x: Tensor, layer: nn.Linear) -> Tensor | None:
-            if len(fresh) == len(index) or self._written.get(name) != self._span[1]:
+            if not taped.any() or self._written.get(name) != self._span[1]:
                 return None
             out = self._stores[name].index_select(0, index)
             part = nn.functional.linear(x[0].index_select(0, fresh), layer.weight, layer.bias)
+            drift = out.index_select(0, fresh).sub_(part).norm(dim=-1)
+            if (compared & (drift > 1e-3 * part.norm(dim=-1))).any():
+                self._written.clear()
+                return None
             return out.index_copy_(0, fresh, part).unsqueeze_(0)
 
-        return output
+        return output, bool(found[chosen][-1] < known)
 
 
 class Pass:
@@ -92,11 +99,13 @@ class Pass:
 
     def apply(self, trunk: nn.Module, rows: Sequence[Tensor], nodes: Iterable[np.ndarray]) -> None:
         """Set a view up for one micro-batch. Its backward pass then changes ``weight.grad``."""
-        replay = self._tape and self._tape.replay(rows, list(nodes), audit=not self._audited)
-        self._audited = True
+        replay = None
+        if self._tape is not None:
+            replay, whole = self._tape.replay(rows, list(nodes), audit=not self._audited)
+            self._audited |= whole
 
         def linear(name: str, layer: nn.Linear, x: Tensor) -> Tensor:
-            output = replay and partial(replay, name, x, layer)
+            output = None if replay is None else partial(replay, name, x, layer)
             return _Linear.apply(x, layer.weight, layer.bias, output)
 
         # A layer that has been given a forward of its own keeps it.

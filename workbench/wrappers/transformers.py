@@ -168,17 +168,17 @@ class TransformersWrapper(ChatPolicy):
             if outermost:
                 del self._sessions[thread]
 
-    def keep_activations(self) -> None:
-        """Have rollouts keep what ``accumulating`` can use again: two token budgets' worth."""
+    def _keep_activations(self) -> None:
+        """Have rollouts keep what training can use again: two token budgets' worth."""
         if self._tape is None and self._takes_shortcuts() and not self.gradient_checkpointing:
             self._tape = shortcuts.Tape(2 * self.token_budget)
 
     @contextmanager
-    def accumulating(self) -> Iterator[None]:
+    def _accumulating(self) -> Iterator[None]:
         """A block in which scores serve only for ``backward()``, and the weights stand still.
 
-        On a CPU that allows shortcuts. The first micro-batch has a row that takes none in its
-        forward pass, so a comparison with the sampling log-probs still means something.
+        On a CPU that allows shortcuts. One sampled row takes none in its forward pass,
+        so a comparison with the sampling log-probs still means something.
         """
         if self._takes_shortcuts():
             tape = self._own_tape()
@@ -280,8 +280,6 @@ class TransformersWrapper(ChatPolicy):
         if kept is not None and weights is not None and torch.equal(kept[1], weights):
             return kept[0]
         tape = self._own_tape() if weights is not None and self.temperature else None
-        if tape is not None:
-            tape.weights = weights
         decoder = TreeDecoder(
             self.model,
             linear_head=self.route.linear_head,
@@ -289,6 +287,8 @@ class TransformersWrapper(ChatPolicy):
             cache_tokens=self.cache_tokens,
             tape=tape,
         )
+        if tape is not None:
+            tape.weights = weights
         if weights is not None:
             self._sessions[thread] = decoder, weights
         return decoder

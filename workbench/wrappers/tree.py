@@ -117,6 +117,7 @@ class TreeModel:
             and layer.bias is None
             and "forward" not in layer.__dict__
             and not (layer._forward_hooks or layer._forward_pre_hooks)
+            and not (layer._backward_hooks or layer._backward_pre_hooks)
             and layer.weight.dtype == hidden.dtype == torch.float32
             and not torch.is_autocast_enabled(self.device.type)
         ):
