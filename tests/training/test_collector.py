@@ -121,8 +121,8 @@ def test_workers_act_with_the_policy_as_it_was_last_sent():
         collector.update_policy(lambda td: td.set("action", torch.rand(1)))
         first, second = collector.collect()["action"]
         assert not first.equal(second)
-        # Its pipe closes at once, and its process only later.
-        collector.update_policy(lambda td: atexit.register(time.sleep, 1.1) and sys.exit(3))
+        # The code arrives however long Python would take to shut down.
+        collector.update_policy(lambda td: atexit.register(time.sleep, 60) and sys.exit(3))
         with pytest.raises(RuntimeError, match="died with exit code 3"):
             collector.collect()
 

@@ -1,6 +1,7 @@
 """Objects that live in processes of their own, and whose methods are called from this one."""
 
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
@@ -55,6 +56,12 @@ def _serve(connection: Any) -> None:
             connection.send_bytes(reply)
     except (EOFError, OSError):  # The parent has closed its end, or died.
         pass
+    except SystemExit as stop:  # Python's own exit is slow, and the parent waits for the code.
+        try:
+            target.close()  # type: ignore[union-attr]
+            sys.stdout.flush()
+        finally:
+            os._exit(stop.code if isinstance(stop.code, int) else int(stop.code is not None))
     finally:
         channel.close()
         if target is not None:
@@ -194,7 +201,7 @@ class Workers:
 
     def _death(self, i: int) -> WorkerError:
         self._torn = False
-        self.processes[i].join(_GRACE)  # After sys.exit, the pipe closes well before the process.
+        self.processes[i].join(_GRACE)
         code = self.processes[i].exitcode
         for busy in self._owing:
             self.processes[busy].kill()
