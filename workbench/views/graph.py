@@ -6,7 +6,7 @@ from workbench.envs.graph import Node, TransformGraph
 from workbench.envs.records import path
 from workbench.views.page import escape, page
 
-_WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 216, 62, 48, 12
+_WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 216, 62, 40, 12
 _COLOUR = "#4c8fe0"
 
 
