@@ -2,7 +2,7 @@
 # # When RL goes wrong
 #
 # You will break two training runs for real, read the evidence, and fix them. One games its reward
-# and the other collapses. It runs in about six minutes on two CPU cores.
+# and the other collapses. It runs in about five minutes on two CPU cores.
 
 # %%
 import os
@@ -68,7 +68,7 @@ wb.show(hacked.rollout(-1)[:8])
 # %% [markdown]
 # The model is almost never right, so within a group the nudge is the only difference, and the
 # z-score blows a tenth of a point up to a full-sized advantage. A small weight is no protection.
-# The surest way to stop is to say as little as possible.
+# The surest way to stop in time is to skip the sum and say any number.
 #
 # **The fix** has two parts. Pay for form only when the answer is right, so that nothing can be
 # earned by giving up. And start from problems that the model can sometimes solve, or there is no
@@ -94,22 +94,28 @@ wb.learning_curve(honest)
 wb.show(honest.rollout(-1)[:8])
 
 # %% [markdown]
+# Now the model works the product out. Its replies still run into our limit of 12 tokens, and it can
+# earn the nudge only by being right in fewer.
+#
 # ## A policy that collapses
 #
 # Now the reward is sound: 1 for the largest of four numbers. The fault is haste, a high learning
-# rate with no warm-up.
+# rate with no warm-up. Whether haste hurts depends on the luck of the first batches, so we deal the
+# bad luck ourselves: in the first 64 questions, the largest number happens to come first.
 
 # %%
 task = wb.largest_number(held_out=48)
 policy.max_new_tokens = 6
+unlucky = [row for row in task.train if f": {row['answer']}," in row["messages"][-1]["content"]]
+questions = unlucky[-64:] + task.train[:512]
 
 
 def largest(prompts):
-    env = wb.ChatEnv(task.train, group_size=8, prompts_per_batch=prompts)
+    env = wb.ChatEnv(questions, group_size=8, prompts_per_batch=prompts, shuffle=False)
     return env.append_transform(wb.Reward(task.correct))
 
 
-collapsed = train(largest(8), task.held_out, steps=16, lr=3e-5, warmup=0)
+collapsed = train(largest(8), task.held_out, steps=15, lr=3e-5, warmup=0)
 collapsed.diagnose()
 
 # %% [markdown]

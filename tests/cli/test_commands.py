@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -125,6 +126,12 @@ def test_a_killed_process_resumes_bit_for_bit(monkeypatch):
         ("train.jsonl --reward rewards.py:broken", r"(?s)rewards.py.*1 / 0.*ZeroDivisionError"),
         ("train.jsonl --steps 0", "--steps must be 1 or more"),
         ("train.jsonl --temperature 0", "temperature above 0"),
+        ("train.jsonl --group-size 1", "--group-size must be 2 or more"),
+        ("train.jsonl --lora -1", "rank must be 1 or more"),
+        ("train.jsonl --dtype float16", "underflow in float16"),
+        ("train.jsonl --device meta", "device 'meta' cannot be used"),
+        ("train.jsonl --eval-every 2", "needs held-out prompts"),
+        ("train.jsonl --model cut", "'cut' cannot be loaded"),
         ("train.jsonl --resume", "no run folder"),
         ("train.jsonl --out rewards.py", "cannot be made a folder"),
         ("train.jsonl --out model", "already holds"),
@@ -132,6 +139,8 @@ def test_a_killed_process_resumes_bit_for_bit(monkeypatch):
 )
 def test_bad_input_gets_a_short_message_and_writes_nothing(change, message, capsys):
     wb.TransformersWrapper(tiny_model(), tiny_tokenizer(None)).save("base")
+    tiny_policy().save("cut")
+    os.truncate("cut/model.safetensors", 5000)
     before = {path for path in Path().rglob("*") if path.is_file()}
     capsys.readouterr()
     assert run(f"train --model model --max-new-tokens 2 --steps 1 --out r {change}") == 1

@@ -126,7 +126,8 @@ def completed(td: TensorDictBase) -> list[Transcript]:
 
 def check_sums(td: TensorDictBase) -> None:
     """Raise if messages or text were edited after the ids that stand for them were recorded."""
-    for view, kind in (("history", History), ("text", str)):
+    kinds: dict[str, Any] = {"history": History, "text": str}
+    for view, kind in kinds.items():
         keys = [(view, part) for part in ("prompt", "response", "full")]
         if not all(has(td, key) for key in keys):
             continue

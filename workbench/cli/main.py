@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A reply may hold any character, whatever the locale.
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = tyro.extras.subcommand_cli_from_dict(
+        status: int | None = tyro.extras.subcommand_cli_from_dict(
             commands,  # type: ignore[arg-type]
             args=arguments,
             prog="workbench",

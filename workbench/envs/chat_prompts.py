@@ -39,7 +39,7 @@ def _as_row(prompt: Any) -> Row:
             f"the row has no prompt, only {list(row)}. It needs one of {keys}; "
             "wb.load_prompts(rows, prompt_column=...) reads other names."
         )
-    value = row[key]
+    value: Any = row[key]
     if key == "text":
         if not isinstance(value, str) or not value:
             raise ValueError(f"'text' must be a string that is not empty, not {value!r:.80}.")

@@ -118,7 +118,7 @@ class Toolbox:
         names = [schema["function"]["name"] for schema in self.schemas]
         if len(set(names)) < len(names):
             raise ValueError(f"Each tool needs a name of its own, but they are {names}.")
-        self._functions = dict(zip(names, functions, strict=True))
+        self._functions: dict[str, Any] = dict(zip(names, functions, strict=True))
         self._parameters = {
             s["function"]["name"]: s["function"]["parameters"] for s in self.schemas
         }

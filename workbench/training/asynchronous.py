@@ -119,7 +119,8 @@ class AsyncGRPOTrainer(GRPOTrainer):
 
     def _load_ahead(self) -> None:
         folder = self.run.metrics and self.run.path and checkpoints.latest(self.run.path)
-        size, batches = self.env.prompts_per_batch * self.env.group_size, []
+        size = self.env.prompts_per_batch * self.env.group_size
+        batches: list[TensorDict] = []
         while folder and (saved := folder / "ahead" / str(len(batches))).is_dir():
             batches.append(ReplayBuffer(RaggedTokenStorage(size), seed=0).load(saved)[:])
         self.workers.put_back(batches, self.policy, **self._terms)

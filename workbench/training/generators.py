@@ -23,8 +23,8 @@ def restore_globals(states: dict[str, Any]) -> None:
     torch.set_rng_state(from_text(states["torch"]))
     version, words, gauss = states["python"]
     random.setstate((version, tuple(_decode(words, "<u4").tolist()), gauss))
-    kind, keys, *rest = states["numpy"]
-    np.random.set_state((kind, _decode(keys, "<u4"), *rest))
+    kind, keys, position, has_gauss, cached = states["numpy"]
+    np.random.set_state((kind, _decode(keys, "<u4"), position, has_gauss, cached))
 
 
 def seed_globals(seed: int) -> None:

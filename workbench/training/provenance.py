@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from workbench import __version__
+import workbench
 from workbench.wrappers import ranks
 
 RUN_FILES = ("config.json", "metrics.jsonl", "summary.json", "model", "checkpoints", "rollouts")
@@ -79,7 +79,10 @@ def describe(
         "device": str(policy.device),
         "threads": torch.get_num_threads(),
         "ranks": ranks.count(),
-        "versions": {"workbench": __version__, "python": platform.python_version()}
+        "versions": {
+            "workbench": vars(workbench)["__version__"],
+            "python": platform.python_version(),
+        }
         | {name: metadata.version(name) for name in ("torch", "tensordict", "transformers")},
     }
     if digests:

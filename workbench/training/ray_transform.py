@@ -149,7 +149,7 @@ class RayTransform(Transform):
         return answer[0]
 
 
-class _RayTerm(RayTransform, RewardTerm):  # type: ignore[misc]
+class _RayTerm(RayTransform, RewardTerm):
     """A ``RayTransform`` of a reward term."""
 
 

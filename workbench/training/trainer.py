@@ -75,7 +75,7 @@ class GRPOTrainer:
         self.settings = chosen
         self.policy, self.env, self.eval_prompts = policy, env, eval_prompts
         self.sampler = policy if sampler is None else sampler
-        self.callbacks = [Warnings(), *callbacks]
+        self.callbacks: list[Callable[[Run], Any]] = [Warnings(), *callbacks]
         self.loss = GRPOLoss(
             policy,
             objective,

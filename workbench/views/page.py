@@ -41,7 +41,7 @@ _STYLE = """
  table-layout:auto!important}
 .wb tr{background:none!important}
 .wb th,.wb td{padding:3px 20px 3px 0!important;text-align:left!important;
- border-bottom:1px solid #8883;overflow-wrap:anywhere}
+ border-bottom:1px solid #8883;overflow-wrap:break-word}
 """
 
 

@@ -43,9 +43,11 @@ class Chains:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Each is ``[nodes, heads, dim]``. Under autocast, only the values have its dtype."""
         key = key.to(value.dtype).index_select(0, self.slots)
-        inputs = query.to(value.dtype).contiguous(), key, value.index_select(0, self.slots)
+        query, value = query.to(value.dtype).contiguous(), value.index_select(0, self.slots)
         edges = self.query_edges, self.key_edges, *self.longest
-        out = varlen_attn(*inputs, *edges, scale=scale, window_size=(-1, 0), enable_gqa=True)
+        out = varlen_attn(
+            query, key, value, *edges, scale=scale, window_size=(-1, 0), enable_gqa=True
+        )
         assert isinstance(out, Tensor)
         return out
 
@@ -72,11 +74,13 @@ def kernel_agrees(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
     ):
         drawn = torch.randn(7, 8, dim, generator=torch.Generator().manual_seed(0)).to(dtype)
         leaf = drawn.float().requires_grad_()
-        heads = leaf.transpose(0, 1)[None].split([4, 2, 2], 1)
-        wanted = F.scaled_dot_product_attention(*heads, visible, enable_gqa=True)[0].transpose(0, 1)
+        q, k, v = leaf.transpose(0, 1)[None].split([4, 2, 2], 1)
+        wanted = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(
+            0, 1
+        )
         try:
-            out = chains.attend(*leaf.to(device, dtype).split([4, 2, 2], 1), dim**-0.5)
-            out = out.float().cpu()
+            q, k, v = leaf.to(device, dtype).split([4, 2, 2], 1)
+            out = chains.attend(q, k, v, dim**-0.5).float().cpu()
             slopes = [torch.autograd.grad(x.sum(), leaf)[0] for x in (out, wanted)]
         except (RuntimeError, TypeError):  # An older GPU or torch, or an odd head size.
             return False

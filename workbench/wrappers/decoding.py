@@ -38,7 +38,7 @@ class TreeDecoder:
     ) -> None:
         self.token_budget = token_budget
         self.cache_tokens = cache_tokens
-        self._tape = tape
+        self._tape, self._computed = tape, 0
         self._general = TreeModel(model, linear_head=linear_head, tape=tape)
         self._native: TreeModel | None = None
         if not torch.is_autocast_enabled("cpu") and kernels.can_decode(model):
@@ -95,6 +95,7 @@ class TreeDecoder:
         replies.draw(list(tips), model.logits(hidden), sources.to(model.device))
 
     def _clear(self) -> None:
-        self._tree, self._cache, self._computed = PrefixTree(), KVCache(), 0
+        self._tree, self._cache = PrefixTree(), KVCache()
+        self._computed = 0
         if self._tape is not None:
             self._tape.begin(self._tree)

@@ -70,7 +70,8 @@ class Sharded(TransformersWrapper):
         """A frozen copy, sharded as well."""
         twin = self._plain(self._whole("cpu").requires_grad_(False))
         twin.generator = None
-        return shard(twin, self.device.type)
+        shard(twin, self.device.type)
+        return twin
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Gather the weights in the main memory of rank 0, which writes them."""
@@ -83,12 +84,13 @@ class Sharded(TransformersWrapper):
         # Autocast alone would keep a 16-bit copy of every whole weight for the backward pass.
         precision = MixedPrecisionPolicy(self.autocast, torch.float32, cast_forward_inputs=False)
         layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        for module in (*reversed(layers), self._root):
+        units: list[Any] = [*reversed(layers), self._root]
+        for module in units:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
             # The loss has the whole batch's divisor, so the ranks' gradients add up.
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
-        self._root.set_reduce_scatter_unused_params(True)  # One rank may leave an expert idle.
+        units[-1].set_reduce_scatter_unused_params(True)  # One rank may leave an expert idle.
         for weight in self.model.parameters():
             ranks.register(weight)
 
@@ -164,7 +166,9 @@ class Sharded(TransformersWrapper):
 
     def _whole(self, device: Any, dtype: torch.dtype | None = None) -> nn.Module:
         """An ordinary model with the present weights."""
-        shards = dict(zip(self._outline.parameters(), self.model.parameters(), strict=True))
+        shards: dict[Tensor, Tensor] = dict(
+            zip(self._outline.parameters(), self.model.parameters(), strict=True)
+        )
         model = _with_weights(self._outline, lambda w: ranks.whole(shards[w]).to(device, dtype))
         return model.to(device)
 

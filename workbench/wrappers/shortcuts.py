@@ -7,7 +7,7 @@ has already computed a linear layer's output with the same weights, that output 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -135,7 +135,7 @@ def gradient(weight: Tensor) -> Tensor:
 
 def _plain(trunk: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:
     for name, layer in trunk.named_modules():
-        if type(layer) is kind and can_add_to(layer.weight):  # type: ignore[arg-type]
+        if type(layer) is kind and can_add_to(cast(Any, layer).weight):
             yield name, layer
 
 

@@ -53,9 +53,10 @@ class TreeModel:
         # model does to its logits, such as scaling or capping them, is done.
         self._trunk = trunk.forward
         self._output_type: Any = None
-        trunk.forward = lambda *args, inputs_embeds, **kwargs: self._output_type(
-            last_hidden_state=inputs_embeds
-        )
+        trunk.forward = self._pass_on
+
+    def _pass_on(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
+        return self._output_type(last_hidden_state=inputs_embeds)
 
     def hidden(
         self, tree: PrefixTree, start: int, stop: int, cache: attention.KVCache | None = None

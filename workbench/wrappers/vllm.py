@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workbench.chat.policy import ChatPolicy, Sample
 from workbench.wrappers import inputs, probe, sync
+from workbench.wrappers.sync import Bucket, Probe
 from workbench.wrappers.vllm_engine import Engine, LocalEngine, Request
 from workbench.wrappers.vllm_server import ServerEngine
 from workbench.wrappers.vllm_staging import Staging, load_skeleton
@@ -59,7 +60,7 @@ class vLLMWrapper(ChatPolicy):
         self._skeleton = skeleton
         self._words = skeleton.get_input_embeddings().weight.shape[0]
         self._staging: Staging | None = None
-        self._probe: sync.Probe | None = None  # Of the last sync.
+        self._probe: Probe | None = None  # Of the last sync.
         self._torn = False  # Whether the engine's weights are in doubt.
 
     @classmethod
@@ -159,14 +160,14 @@ class vLLMWrapper(ChatPolicy):
         finally:
             self._discard()
 
-    def load_weights(self, bucket: "sync.Bucket") -> None:
+    def load_weights(self, bucket: Bucket) -> None:
         """Half of ``sync``, for a trainer in another process: set aside a list of named tensors."""
         if self._staging is not None and any(name in self._staging.names for name, _ in bucket):
             self._discard()  # The last push broke off, and this is a new one.
         self._staging = self._staging or Staging(self._skeleton, self.sync_folder)
         self._staging.add(bucket, self.dtype)
 
-    def finish_sync(self, expected: "sync.Probe", version: int) -> float:
+    def finish_sync(self, expected: Probe, version: int) -> float:
         """The other half: load the weights, empty the prefix cache, and check the result.
 
         Returns the largest difference from the trainer's log-probs. If that is too large, or any
@@ -220,7 +221,7 @@ class vLLMWrapper(ChatPolicy):
             )
         return completions
 
-    def _check(self, expected: "sync.Probe", problem: str, fix: str) -> float:
+    def _check(self, expected: Probe, problem: str, fix: str) -> float:
         mask = torch.arange(len(expected.tokens)) > 0
         (scores,) = _score(self._engine.complete, [expected.tokens], [mask], 1.0)
         gap = float((scores - expected.log_probs).abs().max())

@@ -1,5 +1,7 @@
 """What the off-policy objectives share: a discount, and target networks that trail behind."""
 
+from typing import Any
+
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
@@ -16,7 +18,7 @@ class OffPolicyLoss(nn.Module):
         self.delay = int(within("policy_delay", delay, 1))
         for name, network in networks.items():
             self.add_module(name, network)
-        self.targets = nn.ModuleDict({name: target_of(net) for name, net in networks.items()})
+        self.targets: Any = nn.ModuleDict({name: target_of(net) for name, net in networks.items()})
         self.set_extra_state(0)
 
     def update_targets(self) -> None:

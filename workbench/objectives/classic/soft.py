@@ -64,7 +64,7 @@ class SACLoss(OffPolicyLoss):
         action, log_prob = self.policy.distribution(observation).draw()
         value = self._actor_value(frozen_call(self.critics, observation, action))
         losses["actor"] = mean(batch, alpha * log_prob - value)
-        wanted = self.target_entropy
+        wanted: Tensor | float | None = self.target_entropy
         if wanted is None:
             wanted = (self.policy.radius.log() - 1).expand(action.shape[-1]).sum()
         losses["alpha"] = -self.log_alpha * mean(batch, log_prob.detach() + wanted)
