@@ -203,9 +203,10 @@ right.set(title="KL from the first model, nats a reply", xlabel="step")
 plt.show()
 
 # %% [markdown]
-# Each printed figure is one pass through the twelve problems. A single step has only two of them,
-# so its mean depends mostly on which two. These are the problems that it trains on: to know
-# whether it has learned to solve others, evaluate on held-out ones.
+# Each printed figure is one pass through the twelve problems. The form is learned first, and right
+# answers follow more slowly. A single step has only two problems, so its mean depends mostly on
+# which two. These are the problems that it trains on: to know whether it has learned to solve
+# others, evaluate on held-out ones.
 
 # %%
 wb.show(episodes, max_episodes=4)
