@@ -25,7 +25,8 @@ lab: setup
 test: test-unit test-notebooks
 
 test-unit: setup
-	$(PYTEST) --dist worksteal --durations=10 tests --ignore tests/benchmarks --ignore tests/vllm
+	$(PYTEST) --dist worksteal --durations=10 tests --ignore tests/benchmarks --ignore tests/vllm \
+		-o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
 # WORKBENCH_SHORT=1 makes each notebook take fewer steps. WORKBENCH_SHORT=0 runs them in full.
 test-notebooks: setup
