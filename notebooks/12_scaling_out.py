@@ -86,7 +86,7 @@ def look(run):
 
 def kill(run):
     if len(run.metrics) == STEPS // 2:
-        os.kill(workers.pids[0], signal.SIGKILL)
+        os.kill(workers.pids[0], getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows has none.
 
 
 # %%

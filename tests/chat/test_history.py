@@ -28,7 +28,7 @@ OPENAI = [
 
 
 def test_openai_messages_come_back_as_they_went_in():
-    history = wb.History.from_messages(OPENAI)
+    history = wb.History(OPENAI)
     assert history[2].tool_calls[0].arguments == {"city": "Oslo"}
     assert history[2].reasoning == "Look it up."
     assert history.to_messages(json_arguments=True) == OPENAI

@@ -161,13 +161,6 @@ class History:
                 ". Give functions to ChatEnv(tools=...), and rename a column that means otherwise."
             ) from None
 
-    @classmethod
-    def from_messages(
-        cls, messages: Iterable[Mapping[str, Any]], tools: Iterable[Mapping[str, Any]] = ()
-    ) -> "History":
-        """Read OpenAI-style messages, with their tool calls and reasoning."""
-        return cls(messages, tools)
-
     def to_messages(self, *, json_arguments: bool = False) -> list[dict[str, Any]]:
         """OpenAI-style messages. Call arguments are dicts, or JSON strings as the API has them."""
         return [message.to_dict(json_arguments) for message in self.messages]
