@@ -115,6 +115,7 @@ def repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p pytest_benchmark.plugin")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # Or pytest-benchmark times nothing.
     (tmp_path / "tests/benchmarks").mkdir(parents=True)
     (tmp_path / "tests/benchmarks/test_toy.py").write_text(BENCHMARK)
     (tmp_path / "workbench").mkdir()
