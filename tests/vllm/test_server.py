@@ -31,7 +31,9 @@ def test_a_run_outlives_its_server(model_folder, server, served, tmp_path):
             model_folder, url=server.url, max_new_tokens=4, retries=1
         )
         env = make_env(reward, prompts_per_batch=2)
-        return make_trainer(policy=small_policy(), env=env, sampler=sampler, **options)
+        # The server's rounding depends on how requests fall into batches. RLOO has no ratio, so
+        # only the sampled tokens reach its gradient, and the weights can be compared exactly.
+        return make_trainer(letters, "rloo", small_policy(), env, sampler=sampler, **options)
 
     whole = trainer()
     whole.train(4, progress=False)
@@ -63,4 +65,5 @@ def test_a_run_outlives_its_server(model_folder, server, served, tmp_path):
     resumed = trainer(out=tmp_path, resume=True)
     run = resumed.train(4, progress=False)
     assert [row["reward"] for row in run.metrics] == [row["reward"] for row in whole.run.metrics]
-    torch.testing.assert_close(weights(resumed.policy), weights(whole.policy))
+    assert torch.equal(weights(resumed.policy), weights(whole.policy))
+    assert not torch.equal(weights(whole.policy), weights(small_policy()))

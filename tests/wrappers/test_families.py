@@ -4,11 +4,14 @@ import logging
 
 import pytest
 import torch
+from transformers.models.falcon import modeling_falcon
 
 import workbench as wb
 from tests.tiny import FAMILIES, WORDS, plain_log_probs, tiny_model, tiny_tokenizer
 
 PADDED = {"falcon_alibi", "bloom", "mpt", "gpt_neo", "lfm2", "qwen3_next", "qwen3_5"}
+if not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # As in transformers 5.16.
+    PADDED.add("falcon")
 
 
 def branching_prompts(trunk=70):
