@@ -106,7 +106,7 @@ def off_policy(seed, task, policy, loss, *, lr, updates_per_step, check_every, l
 
 def dqn(seed):
     policy = wb.EpsilonGreedyPolicy(wb.MLP(4, 2), epsilon=0.2)
-    loss = wb.DQNLoss(policy, tau=0.05)
+    loss = wb.DQNLoss(policy, gamma=0.98, tau=0.05)  # At 0.99, Q diverges on some seeds.
     options = {"lr": 2e-3, "updates_per_step": 0.25, "check_every": 1_000, "limit": 100_000}
     return off_policy(seed, CARTPOLE, policy, loss, **options)
 
