@@ -1,6 +1,8 @@
 import gc
 import json
 import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean
 
 import pytest
@@ -208,7 +210,7 @@ def test_tensorboard_gets_every_step(tmp_path):
     assert [(e.step, e.value) for e in logged] == [(m["step"], m["reward"]) for m in run.metrics]
 
 
-def test_memory_stays_flat_over_300_steps():
+def memory_at_steps_50_and_300():
     import psutil
 
     sizes = {}
@@ -221,6 +223,12 @@ def test_memory_stays_flat_over_300_steps():
 
     env = make_env(letters, prompts_per_batch=2, group_size=3)
     make_trainer(env=env, lr=1e-5, kl=0.01, callbacks=[measure]).train(300, progress=False)
-    print(sizes)
+    return sizes
+
+
+def test_memory_stays_flat_over_300_steps():
+    # In a new process: the kernel goes on filling the huge pages that earlier tests asked for.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        sizes = pool.submit(memory_at_steps_50_and_300).result()
     assert sizes[300][0] <= sizes[50][0]
     assert sizes[300][1] - sizes[50][1] < 8 * 2**20
