@@ -1,5 +1,6 @@
 """The site. Build it with ``make docs``."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import workbench
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "_ext"))
+# The theme turns on INFO logging, which would list every request to the model hub.
+for client in ("httpx", "httpx2"):
+    logging.getLogger(client).setLevel(logging.WARNING)
 
 project = html_title = "workbench"
 release = workbench.__version__
