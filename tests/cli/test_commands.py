@@ -23,6 +23,12 @@ def letters(response):
 def half(response):
     return float(sum(response.encode()) % 2)
 
+def low(response):
+    return half(response) / 4
+
+def always(response):
+    return True
+
 def broken(response):
     return 1 / 0
 
@@ -60,6 +66,16 @@ def project(tmp_path, monkeypatch):
 
 def run(command):
     return main(command.split())
+
+
+def test_correct_judges_the_accuracy_and_is_not_trained_on():
+    command = f"{TRAIN} --reward rewards.py:low --steps 2 --eval held.jsonl"
+    with pytest.warns(UserWarning, match="--correct answer"):
+        assert run(f"{command} --out plain") == 0
+    assert run(f"{command} --correct rewards.py:always --out judged") == 0
+    plain, judged = wb.Run.load("plain"), wb.Run.load("judged")
+    assert (plain.summary["after"]["accuracy"], judged.summary["after"]["accuracy"]) == (0, 1)
+    assert [row["reward"] for row in plain.metrics] == [row["reward"] for row in judged.metrics]
 
 
 def test_train_reports_and_saves(capsys):
@@ -119,6 +135,9 @@ def test_a_killed_process_resumes_bit_for_bit(monkeypatch):
         ("train.jsonl --model .", "cannot be loaded"),
         ("train.jsonl --model base", "no chat template"),
         ("train.jsonl --reward rewards", "FILE.py:FUNCTION"),
+        ("train.jsonl --correct answer", "Leave out --correct"),
+        ("train.jsonl --reward rewards.py:low --correct yes", "--correct must be"),
+        ("open.jsonl --reward rewards.py:low --correct answer", "no answers.*--answer-column"),
         ("train.jsonl --reward other.py:f", "no reward file other.py"),
         ("train.jsonl --reward rewards.py:f", "no function 'f'. It has: letters, half"),
         ("train.jsonl --reward rewards.py:needs", "takes 'difficulty'"),

@@ -25,12 +25,12 @@ class Columns:
     encoding: str | None = None
     """The encoding of a text file that is not UTF-8, UTF-16 or Windows-1252."""
 
-    def load(self, source: str, reward: str | None = None) -> list[dict[str, Any]]:
+    def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
         rows = wb.load_prompts(source, **vars(self))
-        if reward == "answer" and all(row["answer"] is None for row in rows):
+        if "answer" in checks and all(row["answer"] is None for row in rows):
             raise ValueError(
-                f"{source} has no answers for --reward answer to check. Name their column "
-                "with --answer-column, or use --reward FILE.py:FUNCTION."
+                f"{source} has no answers to check. Name their column with --answer-column, or "
+                "give FILE.py:FUNCTION in place of 'answer', as in --reward FILE.py:FUNCTION."
             )
         return rows
 
@@ -110,13 +110,26 @@ def at_least(least: int, **flags: int) -> None:
 
 def load_reward(name: str) -> "wb.Transform":
     """The reward for ``answer`` or for ``FILE.py:FUNCTION``."""
+    found = _find("--reward", name)
+    label = "correct" if name == "answer" else name.rpartition(":")[2]
+    return found if isinstance(found, wb.Transform) else wb.Reward(found, name=label)
+
+
+def load_judge(name: str) -> "wb.Transform":
+    """A term that says which replies are right, and adds nothing to the reward."""
+    found = _find("--correct", name)
+    if isinstance(found, wb.Transform):
+        raise ValueError(f"--correct takes a plain function, and {name} is a transform.")
+    return wb.Reward(found, weight=0, name="correct")
+
+
+def _find(flag: str, name: str) -> Callable[..., Any]:
     if name == "answer":
-        return wb.Reward(_correct, name="correct")
+        return _correct
     file, _, function = name.rpartition(":")
     if not file.endswith(".py") or not function:
-        raise ValueError(f"--reward must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
-    found = _import(Path(file).expanduser(), function)
-    return found if isinstance(found, wb.Transform) else wb.Reward(found, name=function)
+        raise ValueError(f"{flag} must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
+    return _import(Path(file).expanduser(), function)
 
 
 def _correct(response: str, answer: str | None) -> float | None:

@@ -11,7 +11,15 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 import workbench as wb
-from workbench.cli.options import DEFAULT_MODEL, Backend, Columns, Hardware, at_least, load_reward
+from workbench.cli.options import (
+    DEFAULT_MODEL,
+    Backend,
+    Columns,
+    Hardware,
+    at_least,
+    load_judge,
+    load_reward,
+)
 from workbench.training.settings import Settings
 
 Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
@@ -66,6 +74,7 @@ def train(
     data: Positional[str],
     model: str = DEFAULT_MODEL,
     reward: str = "answer",
+    correct: str | None = None,
     steps: int = 100,
     prompts: int = 8,
     group_size: int = 8,
@@ -90,6 +99,8 @@ def train(
         model: A hub id or a folder.
         reward: 'answer' compares the reply's final answer with the row's. FILE.py:FUNCTION is a
             function of your own.
+        correct: What counts as right in the accuracy, if not a reward of 1 or more: 'answer' or
+            FILE.py:FUNCTION. It is not trained on.
         steps: The total number of steps, also on resume.
         prompts: Prompts in each step.
         group_size: Samples for each prompt.
@@ -109,13 +120,17 @@ def train(
     at_least(2, group_size=group_size)
     if not temperature > 0:
         raise ValueError(f"Training needs a --temperature above 0, not {temperature}.")
+    if correct and reward == "answer":
+        raise ValueError("--reward answer already says what is right. Leave out --correct.")
     sampling.check()
-    rows = columns.load(data, reward)
-    held_out = None if eval is None else columns.load(eval, reward)
+    rows = columns.load(data, reward, correct)
+    held_out = None if eval is None else columns.load(eval, reward, correct)
     out = _claim(out, Path(data).stem, resume)
     seed_globals(settings.seed)
     env = wb.ChatEnv(rows, group_size, prompts, seed=settings.seed, system=system)
     rewarded = env.append_transform(load_reward(reward))
+    if correct:
+        rewarded = rewarded.append_transform(load_judge(correct))
     callbacks = [wb.TensorBoard()] if tensorboard else []
     policy = hardware.load(
         model, max_new_tokens=max_new_tokens, temperature=temperature, lora=lora, seed=settings.seed

@@ -176,7 +176,8 @@ def evaluate(
     if warn and not torch.isin(score.nan_to_num(0), torch.tensor([0.0, 1.0])).all():
         warnings.warn(
             "The reward is not just 0 or 1, so accuracy counts rewards of 1 or more. To judge "
-            "otherwise, append wb.Reward(function, weight=0, name='correct').",
+            "otherwise, append wb.Reward(function, weight=0, name='correct'), or give "
+            "`workbench train` --correct answer.",
             stacklevel=2,
         )
     correct = (score >= 1).float().masked_fill(score.isnan(), torch.nan)
