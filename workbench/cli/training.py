@@ -135,6 +135,7 @@ def train(
     policy = hardware.load(
         model, max_new_tokens=max_new_tokens, temperature=temperature, lora=lora, seed=settings.seed
     )
+    seed_globals(settings.seed)  # Again: some libraries draw a number when they are imported.
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
     _run(policy, rewarded, objective, settings, steps, sampling, **options)
 
