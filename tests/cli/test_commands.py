@@ -78,6 +78,12 @@ def test_correct_judges_the_accuracy_and_is_not_trained_on():
     assert [row["reward"] for row in plain.metrics] == [row["reward"] for row in judged.metrics]
 
 
+def test_a_file_that_gives_the_reward_and_the_judge_is_run_once(capsys):
+    Path("both.py").write_text(REWARDS + "print('loading a model')")
+    assert run(f"{TRAIN} --reward both.py:low --correct both.py:always --steps 1") == 0
+    assert capsys.readouterr().out.count("loading a model") == 1
+
+
 def test_train_reports_and_saves(capsys):
     assert (
         run(f"{TRAIN} --reward rewards.py:half --steps 5 --eval held.jsonl --kl 0.1 --out r") == 0

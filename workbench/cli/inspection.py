@@ -5,7 +5,7 @@ import json
 from tyro.conf import Positional
 
 import workbench as wb
-from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, at_least, load_reward
+from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, append_rewards, at_least
 
 
 def data(data: Positional[str], columns: Columns = Columns()) -> None:
@@ -63,7 +63,7 @@ def evaluate(
     at_least(1, samples=samples, max_new_tokens=max_new_tokens)
     rows = columns.load(data, reward)
     env = wb.ChatEnv(columns.load(train) if train else rows, system=system)
-    rewarded = env.append_transform(load_reward(reward))
+    rewarded = append_rewards(env, reward)
     names = [model, baseline] if baseline else [model]
     policies = [hardware.load(name, max_new_tokens=max_new_tokens) for name in names]
     held_out, results = rows if train else None, []

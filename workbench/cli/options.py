@@ -3,10 +3,11 @@
 import importlib.util
 import json
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 import workbench as wb
@@ -108,35 +109,35 @@ def at_least(least: int, **flags: int) -> None:
             raise ValueError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
 
 
-def load_reward(name: str) -> "wb.Transform":
-    """The reward for ``answer`` or for ``FILE.py:FUNCTION``."""
-    found = _find("--reward", name)
-    label = "correct" if name == "answer" else name.rpartition(":")[2]
-    return found if isinstance(found, wb.Transform) else wb.Reward(found, name=label)
+def append_rewards(env: "wb.EnvBase", reward: str, correct: str | None = None) -> "wb.EnvBase":
+    """The env with ``--reward``, and with ``--correct`` as a term that adds nothing to it."""
+    load = cache(_import)  # Both may name one file, which may load a model.
 
+    def find(flag: str, name: str) -> tuple[Any, str]:
+        if name == "answer":
+            return _correct, "correct"
+        file, _, function = name.rpartition(":")
+        if not file.endswith(".py") or not function:
+            raise ValueError(f"{flag} must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
+        path = Path(file).expanduser()
+        return _member(load(path), path, function), function
 
-def load_judge(name: str) -> "wb.Transform":
-    """A term that says which replies are right, and adds nothing to the reward."""
-    found = _find("--correct", name)
-    if isinstance(found, wb.Transform):
-        raise ValueError(f"--correct takes a plain function, and {name} is a transform.")
-    return wb.Reward(found, weight=0, name="correct")
-
-
-def _find(flag: str, name: str) -> Callable[..., Any]:
-    if name == "answer":
-        return _correct
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py") or not function:
-        raise ValueError(f"{flag} must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
-    return _import(Path(file).expanduser(), function)
+    found, label = find("--reward", reward)
+    term = found if isinstance(found, wb.Transform) else wb.Reward(found, name=label)
+    env = env.append_transform(term)
+    if not correct:
+        return env
+    judge, _ = find("--correct", correct)
+    if isinstance(judge, wb.Transform):
+        raise ValueError(f"--correct takes a plain function, and {correct} is a transform.")
+    return env.append_transform(wb.Reward(judge, weight=0, name="correct"))
 
 
 def _correct(response: str, answer: str | None) -> float | None:
     return None if answer is None else float(wb.answers_match(response, answer))
 
 
-def _import(path: Path, name: str) -> Callable[..., Any]:
+def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("workbench_reward", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise FileNotFoundError(f"There is no reward file {path}. Check the path.")
@@ -146,7 +147,13 @@ def _import(path: Path, name: str) -> Callable[..., Any]:
         spec.loader.exec_module(module)
     except Exception as error:
         raise ImportError(f"{path} cannot be run: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _member(module: ModuleType, path: Path, name: str) -> Any:
     if not hasattr(module, name):
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == spec.name]
+        own = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
         raise ValueError(f"{path} has no function {name!r}. It has: {', '.join(own) or 'none'}.")
     return getattr(module, name)

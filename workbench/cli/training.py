@@ -16,9 +16,8 @@ from workbench.cli.options import (
     Backend,
     Columns,
     Hardware,
+    append_rewards,
     at_least,
-    load_judge,
-    load_reward,
 )
 from workbench.training.settings import Settings
 
@@ -128,9 +127,7 @@ def train(
     out = _claim(out, Path(data).stem, resume)
     seed_globals(settings.seed)
     env = wb.ChatEnv(rows, group_size, prompts, seed=settings.seed, system=system)
-    rewarded = env.append_transform(load_reward(reward))
-    if correct:
-        rewarded = rewarded.append_transform(load_judge(correct))
+    rewarded = append_rewards(env, reward, correct)
     callbacks = [wb.TensorBoard()] if tensorboard else []
     policy = hardware.load(
         model, max_new_tokens=max_new_tokens, temperature=temperature, lora=lora, seed=settings.seed
