@@ -42,7 +42,7 @@ for path in Path(sys.argv[1]).glob("*.so"):
     setattr(workbench._native, path.stem, module)
 
 # The tests left out load transformers or TorchRL, compile or start Python, which is slow here.
-tests = ["tests/buffers", "tests/objectives/test_returns.py", "tests/wrappers/test_native_tree.py"]
+tests = ["tests/buffers", "tests/objectives/test_returns.py", "tests/wrappers/tree/test_native.py"]
 tests += ["--ignore=tests/buffers/test_episodes.py", "-k", "not (torchrl or graph_break or a_kill)"]
 # A sanitizer reports on file descriptor 2 and aborts, so pytest must not capture that.
 status = pytest.main(["-q", "--capture=sys", *tests, *sys.argv[2:]])

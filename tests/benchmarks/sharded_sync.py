@@ -31,7 +31,7 @@ def extra_memory(function):
 
 def on_ranks(folder, url):
     import workbench as wb
-    from workbench.wrappers import ranks, sync
+    from workbench.distributed import ranks, sync
 
     policy = wb.shard(wb.TransformersWrapper.from_pretrained(folder, device="cpu"))
     sampler = wb.vLLMWrapper.from_pretrained(folder, url=url)

@@ -13,7 +13,7 @@ from tests.chat.helpers import STOCK, Scripted, run, says, stock_format, stock_s
 from workbench.chat.check import check_format
 from workbench.chat.supervised import examples
 from workbench.chat.template import TemplateError
-from workbench.envs.chat_tools import tool_schema
+from workbench.envs.chat.tools import tool_schema
 
 
 def lookup(count: int, word: str) -> str:

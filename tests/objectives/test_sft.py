@@ -4,7 +4,7 @@ import torch
 import workbench as wb
 from tests.chat.helpers import Scripted, run, says, stock_format
 from tests.tiny import plain_log_probs, tiny_policy
-from workbench.envs.chat_tools import tool_schema
+from workbench.envs.chat.tools import tool_schema
 
 SHORT = wb.History("Hi") + wb.Message("assistant", "a")
 LONG = SHORT + "More" + wb.Message("assistant", "bcdef")

@@ -7,7 +7,7 @@ import torch
 from tests.tiny import STOP, tiny_tokenizer
 from workbench.chat.format import ChatFormat
 from workbench.chat.policy import ChatPolicy, Sample
-from workbench.envs.chat import ChatEnv
+from workbench.envs.chat.env import ChatEnv
 
 
 class Scripted(ChatPolicy):

@@ -20,7 +20,7 @@ from tests.training.setups import (
     untimed,
     weights,
 )
-from workbench.training import checkpoints
+from workbench.runs import checkpoints
 
 SETTINGS = dict(kl=0.1, passes=2, minibatches=2, max_age=1, warmup=3, checkpoint_every=2)
 

@@ -8,7 +8,7 @@ import torch
 import workbench as wb
 from tests.training.setups import letters, make_env, make_trainer, weights
 from tests.vllm.setups import LONG, reset, sampling_gap, small_model, small_policy
-from workbench.training.checkpoints import latest
+from workbench.runs.checkpoints import latest
 
 
 def test_a_server_that_stalls_times_out_and_can_be_used_again(model_folder, server, served):

@@ -10,7 +10,7 @@ import workbench as wb
 from tests.tiny import tiny_tokenizer
 from tests.training.setups import HELD_OUT, correct, make_env, make_trainer
 from tests.vllm.setups import LONG, reset, sampling_gap, small_model, small_policy
-from workbench.wrappers import sync
+from workbench.distributed import sync
 
 
 @pytest.fixture(scope="module")

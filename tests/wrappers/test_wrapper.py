@@ -8,8 +8,9 @@ from scipy.stats import chisquare
 import workbench as wb
 from tests.tiny import STOP, WORDS, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from tests.wrappers.test_families import assert_plain, branching_prompts
-from workbench.wrappers import kernels, loading, threads
+from workbench.wrappers import loading, threads
 from workbench.wrappers.replies import Replies
+from workbench.wrappers.tree import kernels
 
 
 def ids(*tokens):

@@ -1,18 +1,9 @@
-"""Checks on the counts and indices that users pass to buffers."""
+"""Checks on the indices and priorities that users pass to buffers."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-
-
-def as_count(value: Any, what: str, least: int = 1) -> int:
-    if not isinstance(value, (int, Integral)) or isinstance(value, bool):
-        raise TypeError(f"{what} must be an int, not {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{what} must be at least {least}, not {value}.")
-    return int(value)
 
 
 def as_index(index: Any) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from workbench.buffers.arguments import as_count
+from workbench._base.arguments import as_count
 from workbench.buffers.rows import Rows
 from workbench.buffers.samplers import Sampler
 from workbench.buffers.storage import Commit

@@ -12,8 +12,9 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 from torch import Tensor
 
+from workbench._base.arguments import as_count
 from workbench.buffers import saving
-from workbench.buffers.arguments import as_count, as_index, check_range, paired
+from workbench.buffers.arguments import as_index, check_range, paired
 from workbench.buffers.prioritized import PrioritizedSampler
 from workbench.buffers.rows import Rows
 from workbench.buffers.samplers import RandomSampler, Sampler

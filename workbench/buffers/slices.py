@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from workbench._base.arguments import as_count
 from workbench._native import buffers as native
-from workbench.buffers.arguments import as_count
 from workbench.buffers.rows import Key, Rows, as_key
 from workbench.buffers.samplers import Sampler
 from workbench.buffers.storage import Commit

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.buffers.arguments import as_count
+from workbench._base.arguments import as_count
 from workbench.buffers.rows import Column, Key, Pieces, Rows, check_keys, name
 
 # Carries out a write that has been checked. Running it twice does the same as running it once.

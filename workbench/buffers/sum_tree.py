@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench._base.arguments import as_count
 from workbench._native import buffers as native
-from workbench.buffers.arguments import as_count, as_floats, as_index, paired
+from workbench.buffers.arguments import as_floats, as_index, paired
 
 
 class SumTree:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.chat.codec import Span
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message
+from workbench.chat.interfaces import Sample
 from workbench.chat.layout import PLAIN
 from workbench.chat.ragged import column, has, values
 from workbench.chat.supervised import examples
@@ -20,23 +21,6 @@ from workbench.chat.transcript import ISSUED, Transcript, check_sums, issue, iss
 
 InputMode = Literal["history", "text", "tokens"]
 _MODES: tuple[InputMode, ...] = ("tokens", "history", "text")
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One sampled reply.
-
-    Attributes:
-        tokens: The sampled ids, with the stop id if there was one.
-        log_probs: The log-probability of each, under the distribution that it was drawn from.
-        stop_reason: "stop" if the model ended the reply, "length" if a limit did.
-        entropy: The entropy of each of those distributions, if the sampler has it.
-    """
-
-    tokens: Tensor
-    log_probs: Tensor
-    stop_reason: str
-    entropy: Tensor | None = None
 
 
 class ChatPolicy(ABC):

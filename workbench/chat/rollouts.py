@@ -14,6 +14,8 @@ _PER_TOKEN: dict[str, Key] = {
     "ref_log_probs": ("next", "ref_log_probs"),
 }
 
+Episodes = TensorDict
+
 
 def replies(td: TensorDictBase) -> list[str]:
     """Each row's reply as a user would read it, with no stop token, in a flat list.

@@ -74,11 +74,11 @@ class Backend:
 
     def check(self) -> None:
         """Refuse what cannot work, before a model is loaded."""
-        from workbench.wrappers import vllm_versions
+        from workbench.wrappers.vllm import versions
 
         self._options()
         if self.backend == "vllm" and self.url is None:
-            vllm_versions.installed()
+            versions.installed()
         elif self.url is None and self != Backend():
             raise ValueError("--engine-options, --sync-folder and --timeout need --backend vllm.")
 

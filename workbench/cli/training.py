@@ -113,7 +113,7 @@ def train(
         resume: Continue the run in --out, with the same flags.
         tensorboard: Also log to tensorboard/ in the run's folder.
     """
-    from workbench.training.generators import seed_globals
+    from workbench._base.random_state import seed_globals
 
     at_least(1, steps=steps, prompts=prompts, max_new_tokens=max_new_tokens)
     at_least(2, group_size=group_size)
@@ -138,13 +138,13 @@ def train(
 
 
 def _claim(out: Path | None, name: str, resume: bool) -> Path:
-    from workbench.wrappers import ranks
+    from workbench.distributed import ranks
 
     return ranks.on_first_rank(_new_folder, out, name, resume)
 
 
 def _new_folder(out: Path | None, name: str, resume: bool) -> Path:
-    from workbench.training.provenance import claim
+    from workbench.runs.provenance import claim
 
     if out is None and resume:
         raise ValueError("--resume needs --out, the folder of the run to continue.")
@@ -168,14 +168,14 @@ def _run(
     sampling: Backend,
     **options: Any,
 ) -> None:
-    from workbench.wrappers import ranks
+    from workbench.distributed import ranks
 
     options["sampler"] = sampling.load(policy)
     trainer = wb.GRPOTrainer(policy, env, objective, **options, **asdict(settings))
     try:
         run = trainer.train(steps)
     except BaseException:
-        from workbench.training.checkpoints import latest
+        from workbench.runs.checkpoints import latest
 
         if (done := len(trainer.run.metrics)) and not ranks.rank():
             saved = latest(options["out"])

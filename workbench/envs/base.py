@@ -29,8 +29,8 @@ from workbench.envs.seeding import Seeded
 from workbench.envs.specs import Composite, Spec
 
 if TYPE_CHECKING:
-    from workbench.envs.transform import Transform
-    from workbench.envs.transformed import TransformedEnv
+    from workbench.envs.graph.transform import Transform
+    from workbench.envs.graph.transformed import TransformedEnv
 
 
 class EnvBase(Seeded):
@@ -290,7 +290,7 @@ class EnvBase(Seeded):
 
     def append_transform(self, transform: "Transform") -> "TransformedEnv":
         """This env, seen through `transform`."""
-        from workbench.envs.transformed import TransformedEnv
+        from workbench.envs.graph.transformed import TransformedEnv
 
         return TransformedEnv(self, transform)
 

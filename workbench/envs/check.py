@@ -6,8 +6,8 @@ from tensordict import TensorDict
 
 from workbench.envs.acting import Policy, act, session
 from workbench.envs.base import EnvBase
+from workbench.envs.graph.transformed import INNER
 from workbench.envs.records import FLAGS, REWARDS
-from workbench.envs.transformed import INNER
 
 
 def check_env_specs(

@@ -82,7 +82,7 @@ class GRPOLoss:
         live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
         pulled = rows.mask & (rows.advantages != 0)
         loss, clipped, gaps = 0.0, 0, []
-        with getattr(self.policy, "_accumulating", nullcontext)():
+        with getattr(self.policy, "accumulating", nullcontext)():
             for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
                 chosen = [live[number] for number in numbers]
                 part, log_probs, old = self._terms(rows, chosen)

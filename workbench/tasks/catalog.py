@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.data.prompts import load_prompts
 from workbench.tasks.answers import answers_match, gold_answer, marked_answer, without_reasoning
-from workbench.tasks.prompts import load_prompts
 
 THINK_THEN_ANSWER = (
     "Reason step by step inside <think></think>. Then give only the final answer inside "

@@ -12,7 +12,7 @@ from workbench.chat.policy import ChatPolicy
 from workbench.chat.rollouts import episodes as chat_episodes
 from workbench.envs.acting import act, session
 from workbench.envs.base import EnvBase
-from workbench.envs.chat import ChatEnv
+from workbench.envs.chat.env import ChatEnv
 from workbench.envs.records import concatenate, device_of
 
 TRAJECTORY = ("collector", "traj_ids")

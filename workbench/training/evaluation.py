@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench._base import random_state
 from workbench.chat.history import History
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
-from workbench.training import generators, statistics
+from workbench.training import statistics
 
 # Episodes in one rollout. It bounds memory, and changes no greedy result.
 _BATCH = 512
@@ -190,13 +191,13 @@ def _borrowed(policy: Any, env: Any, temperature: float, seed: int) -> Iterator[
     """Evaluating must not change what training goes on to sample."""
     kept, state = (policy.temperature, getattr(policy, "generator", None)), env.state_dict()
     policy.temperature, policy.generator = temperature, torch.Generator().manual_seed(seed)
-    states = generators.global_states()
+    states = random_state.global_states()
     try:
         yield
     finally:
         policy.temperature, policy.generator = kept
         env.load_state_dict(state)
-        generators.restore_globals(states)
+        random_state.restore_globals(states)
 
 
 def _question(row: Any) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from workbench.training import checkpoints, files, generators, provenance
-from workbench.training.interrupts import uninterrupted
-from workbench.training.run import Run
-from workbench.wrappers import ranks
-from workbench.wrappers.ranks import on_first_rank
+from workbench._base import files, random_state
+from workbench._base.interrupts import uninterrupted
+from workbench.distributed import ranks
+from workbench.distributed.ranks import on_first_rank
+from workbench.runs import checkpoints, provenance
+from workbench.runs.run import Run
 
 logger = logging.getLogger("workbench")
 
@@ -152,13 +153,13 @@ class Keeper:
             "step": len(self.run.metrics),
             "policy_version": trainer.policy.version,
             "env": trainer.env.state_dict(),
-            "sampler": generators.to_text(trainer.sampler.generator.get_state()),
-            **generators.global_states(),
+            "sampler": random_state.to_text(trainer.sampler.generator.get_state()),
+            **random_state.global_states(),
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         trainer.policy.version = state["policy_version"]
         trainer.env.load_state_dict(state["env"])
-        trainer.sampler.generator.set_state(generators.from_text(state["sampler"]))
-        generators.restore_globals(state)
+        trainer.sampler.generator.set_state(random_state.from_text(state["sampler"]))
+        random_state.restore_globals(state)

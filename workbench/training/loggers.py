@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from workbench.training.run import Run
+from workbench.runs.run import Run
 
 
 class TensorBoard:

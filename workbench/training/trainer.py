@@ -11,24 +11,24 @@ import torch
 from tensordict import TensorDict
 from tqdm.auto import tqdm
 
+from workbench._base.interrupts import uninterrupted
 from workbench.buffers.groups import GroupSampler
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
+from workbench.distributed import ranks
+from workbench.distributed.ranks import on_first_rank
 from workbench.objectives.advantages import group_advantages
 from workbench.objectives.grpo import GRPOLoss, score
 from workbench.objectives.presets import Objective
-from workbench.training import metrics, provenance
+from workbench.runs import metrics, provenance
+from workbench.runs.run import Run
 from workbench.training.evaluation import evaluate
-from workbench.training.interrupts import uninterrupted
 from workbench.training.keeper import Keeper
 from workbench.training.loggers import Warnings
-from workbench.training.run import Run
 from workbench.training.settings import Settings
-from workbench.wrappers import ranks
 from workbench.wrappers.check import check_vocabulary
-from workbench.wrappers.ranks import on_first_rank
 
 logger = logging.getLogger("workbench")
 
@@ -121,7 +121,7 @@ class GRPOTrainer:
         batch = self._with_advantages(sampled)
         self.optimizer.param_groups[0]["lr"] = row["lr"] = self.lr * self.settings.lr_factor(number)
 
-        with uninterrupted():
+        with uninterrupted("Stopping after this step. Interrupt again to force."):
             updates: list[dict[str, float]] = []
             for minibatch in self._minibatches(batch):
                 with clock("backward"):

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from workbench.envs.graph.transform import Transform
+from workbench.envs.graph.view import View
 from workbench.envs.specs import Bounded, Spec
-from workbench.envs.transform import Transform
-from workbench.envs.view import View
 
 
 class ActionScaling(Transform):

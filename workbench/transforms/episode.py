@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from workbench.envs.graph.transform import Transform
+from workbench.envs.graph.view import View
 from workbench.envs.records import Key, constant
 from workbench.envs.specs import Bounded, Composite, Unbounded
-from workbench.envs.transform import Transform
-from workbench.envs.view import View
 
 
 class StepCounter(Transform):

@@ -8,10 +8,10 @@ import torch
 from tensordict import TensorDict
 
 from workbench.envs.blocking import wait_for
+from workbench.envs.graph.transform import Transform
+from workbench.envs.graph.view import View
 from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, is_group, path
 from workbench.envs.specs import Composite, NonTensor, Spec, Unbounded
-from workbench.envs.transform import Transform
-from workbench.envs.view import View
 
 
 class FunctionTransform(Transform):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from workbench.chat.ragged import column, values
+from workbench.envs.graph.terms import RewardTerm
+from workbench.envs.graph.view import View
 from workbench.envs.records import Key
-from workbench.envs.terms import RewardTerm
-from workbench.envs.view import View
 from workbench.objectives.kl import ESTIMATORS
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.envs.graph.transform import Transform
+from workbench.envs.graph.view import View
 from workbench.envs.records import Key
 from workbench.envs.specs import Bounded, Categorical, Composite, Unbounded
-from workbench.envs.transform import Transform
-from workbench.envs.view import View
 
 
 def _floating(dtype: torch.dtype) -> torch.dtype:

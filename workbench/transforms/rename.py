@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from workbench.envs.graph.transform import Transform
+from workbench.envs.graph.view import View
 from workbench.envs.records import FLAGS, Key, as_keys
 from workbench.envs.specs import Composite
-from workbench.envs.transform import Transform
-from workbench.envs.view import View
 
 
 class RenameTransform(Transform):

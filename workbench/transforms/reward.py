@@ -11,8 +11,8 @@ from workbench.chat.history import Message
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import replies
 from workbench.envs.blocking import together, wait_for
-from workbench.envs.terms import RewardTerm
-from workbench.envs.view import View
+from workbench.envs.graph.terms import RewardTerm
+from workbench.envs.graph.view import View
 
 # What an episode supplies. These win over columns of the same name.
 EPISODE = ("response", "prompt", "history", "stop_reason", "response_tokens")

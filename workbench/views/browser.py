@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from workbench.chat.ragged import has
-from workbench.training.run import Run
+from workbench.runs.run import Run
 from workbench.views.episodes import Color, flatten, members
 from workbench.views.page import View, escape, ipywidgets, page
 from workbench.views.tokens import token_view

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from workbench.training.run import Run
+from workbench.runs.run import Run
 from workbench.views.curves import INK, PALETTE, Plot, image, literal, panel
 from workbench.views.page import View, table, visible
 from workbench.views.run import SHARES, TITLES, flat, values_of

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from workbench.views.page import escape, visible
 
 if TYPE_CHECKING:
-    from workbench.training.run import Run
+    from workbench.runs.run import Run
 
 # These read well on white and on black.
 PALETTE = ("#3b82f6", "#f58220", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899")

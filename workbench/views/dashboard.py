@@ -7,7 +7,7 @@ from workbench.views.page import in_notebook, page, shell
 from workbench.views.run import headline, overview
 
 if TYPE_CHECKING:
-    from workbench.training.run import Run
+    from workbench.runs.run import Run
 
 # After a redraw, this many times its cost must pass before the next.
 _PATIENCE = 20

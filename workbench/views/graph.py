@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from workbench.envs.graph import Node, TransformGraph
+from workbench.envs.graph.schedule import Node, TransformGraph
 from workbench.envs.records import path
 from workbench.views.page import escape, page
 

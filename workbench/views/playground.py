@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.chat.policy import ChatPolicy
-from workbench.envs.chat import ChatEnv
-from workbench.tasks.prompts import load_prompts
+from workbench.data.prompts import load_prompts
+from workbench.envs.chat.env import ChatEnv
 from workbench.views.episodes import Episode, flatten, read, scale_for
 from workbench.views.page import View, escape, ipywidgets, page, visible
 from workbench.views.tokens import legend, line, spans

@@ -11,7 +11,7 @@ from workbench.views.curves import INK, PALETTE, Metrics, Plot, curve, image, li
 from workbench.views.page import count, escape, page, table
 
 if TYPE_CHECKING:
-    from workbench.training.run import Run
+    from workbench.runs.run import Run
 
 TITLES = {
     "reward": "Reward",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from workbench.wrappers.shortcuts import gradient
+from workbench.wrappers.tree.shortcuts import gradient
 
 # Logits that the plain form holds at once.
 _CHUNK = 2**23

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
-from workbench.wrappers.decoding import TreeDecoder
 from workbench.wrappers.padded import PaddedModel
 from workbench.wrappers.replies import Replies
-from workbench.wrappers.tree import TreeModel
+from workbench.wrappers.tree.decoding import TreeDecoder
+from workbench.wrappers.tree.model import TreeModel
 from workbench.wrappers.view import causal_lm, view
 
 _Decode = Callable[[list[Tensor], Replies], int]

@@ -20,9 +20,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workbench.chat.policy import Sample
-from workbench.wrappers import ranks
+from workbench.distributed import ranks
 from workbench.wrappers.transformers import TransformersWrapper
-from workbench.wrappers.tree import depth_first
+from workbench.wrappers.tree.model import depth_first
 
 
 def shard(policy: TransformersWrapper, device: str | None = None) -> TransformersWrapper:

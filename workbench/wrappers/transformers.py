@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from workbench.chat.policy import ChatPolicy, Sample
-from workbench.wrappers import inputs, loading, probe, ranks, shortcuts, threads
-from workbench.wrappers.decoding import TreeDecoder
+from workbench.distributed import ranks
+from workbench.wrappers import inputs, loading, probe, threads
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
-from workbench.wrappers.tree import TreeModel, micro_batches
+from workbench.wrappers.tree import shortcuts
+from workbench.wrappers.tree.decoding import TreeDecoder
+from workbench.wrappers.tree.model import TreeModel, micro_batches
 from workbench.wrappers.view import causal_lm, checkpoint_layers, fingerprint, frozen
 
 logger = logging.getLogger("workbench")
@@ -174,7 +176,7 @@ class TransformersWrapper(ChatPolicy):
             self._tape = shortcuts.Tape(2 * self.token_budget)
 
     @contextmanager
-    def _accumulating(self) -> Iterator[None]:
+    def accumulating(self) -> Iterator[None]:
         """A block in which scores serve only for ``backward()``, and the weights stand still.
 
         On a CPU that allows shortcuts. One sampled row takes none in its forward pass,

@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from workbench.distributed.sync import causal_lm
+
 
 def view(module: nn.Module, *, adapters: bool = True) -> Any:
     """New module objects over the same parameters and buffers, in evaluation mode.
@@ -36,12 +38,6 @@ def view(module: nn.Module, *, adapters: bool = True) -> Any:
         elif isinstance(own, partial) and own.args[:1] == (module,):
             twin.__dict__[name] = partial(own.func, twin, *own.args[1:], **own.keywords)
     return twin
-
-
-def causal_lm(model: Any) -> Any:
-    """The transformers model inside a peft or ``torch.compile`` wrapper."""
-    model = model._modules.get("_orig_mod", model)
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def frozen(model: nn.Module) -> Any:

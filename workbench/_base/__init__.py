@@ -1,0 +1,1 @@
+"""What every folder needs: argument checks, atomic files, interrupts and random states."""

@@ -1,0 +1,1 @@
+"""Rollouts, buffers and transforms on Ray."""

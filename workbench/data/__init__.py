@@ -1,0 +1,1 @@
+"""Reading prompt files and data sets."""

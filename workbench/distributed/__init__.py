@@ -1,0 +1,1 @@
+"""Ranks under ``torchrun``, and sending weights to a sampler."""

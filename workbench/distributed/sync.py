@@ -1,0 +1,101 @@
+"""A policy's weights as a stream of whole tensors, for a sampler to take on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.chat.interfaces import Bucket, Probe
+from workbench.distributed.ranks import whole
+
+BUCKET_BYTES = 32 << 20
+
+
+def causal_lm(model: Any) -> Any:
+    """The transformers model inside a peft or ``torch.compile`` wrapper."""
+    model = model._modules.get("_orig_mod", model)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each weight under the plain model's name for it: gathered, and with LoRA merged in.
+
+    A tied weight comes once, under its first name. The model is never written to. A tensor may
+    share the model's memory, so copy what you keep.
+    """
+    seen: dict[int, tuple[str, bool]] = {}
+    for name, weight, adapted in _walk(causal_lm(model), ""):
+        first, changed = seen.setdefault(id(weight), (name, adapted is not None))
+        if first == name:
+            yield name, whole(weight) if adapted is None else _merged(name, weight, adapted)
+        elif changed or adapted is not None:
+            raise ValueError(
+                f"{first} and {name} are tied, so an adapter on them cannot be merged. Leave "
+                "both out of the LoRA's target_modules."
+            )
+
+
+def buckets(model: nn.Module, max_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
+    """``weights``, in lists of at most ``max_bytes``. A larger tensor has a list to itself.
+
+    Empty each list once it is used, and no more than a list and a tensor are held at a time.
+    """
+    bucket: Bucket = []
+    size = 0
+    for name, weight in weights(model):
+        if bucket and size + weight.nbytes > max_bytes:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append((name, weight))
+        size += weight.nbytes
+    yield bucket
+
+
+@torch.no_grad()
+def probe(policy: Any) -> Probe:
+    """A fixed row of token ids, and the policy's log-probs for it at temperature 1."""
+    text = "A sampler that has 100% of the weights scores this line just as the trainer does."
+    tokens = torch.tensor(policy.format.tokenizer.encode(text)[:24])
+    (scores,) = policy.log_probs([tokens], [torch.arange(len(tokens)) > 0], temperature=1.0)
+    dtype = policy.autocast or next(policy.model.parameters()).dtype
+    return Probe(tokens, scores.float().cpu(), dtype.itemsize >= 4)
+
+
+def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor, Any]]:
+    """Names and weights without peft's wrappers, each with the LoRA layer that adapts it."""
+    if "base_layer" in module._modules:
+        if not hasattr(module, "lora_A") or hasattr(module, "parameter_name"):
+            raise ValueError(f"The adapter on {prefix[:-1]} cannot be merged. Use plain LoRA.")
+        for name, weight in module.base_layer.named_parameters():
+            yield prefix + name, weight, module if name == "weight" else None
+    elif "modules_to_save" in module._modules:
+        copies = [module.modules_to_save[name] for name in module.active_adapters]
+        yield from _walk(copies[0] if copies else module.original_module, prefix)
+    else:
+        for name, weight in (module._parameters | module._buffers).items():
+            if weight is not None and name not in module._non_persistent_buffers_set:
+                yield prefix + name, weight, None
+        for name, child in module.named_children():
+            yield from _walk(child, f"{prefix}{name}.")
+
+
+def _merged(name: str, weight: Tensor, layer: Any) -> Tensor:
+    merged = whole(weight).to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+    for adapter in () if layer.merged or layer.disable_adapters else layer.active_adapters:
+        if adapter in layer.lora_variant or layer.lora_bias.get(adapter):
+            raise ValueError(
+                f"The adapter on {name} is a variant, such as DoRA, or has a bias, so it cannot be "
+                "merged. Use plain LoRA."
+            )
+        if adapter in layer.lora_A:
+            a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+            transposed = layer.fan_in_fan_out
+        elif adapter in layer.lora_embedding_A:
+            a, b = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
+            transposed = True
+        else:
+            continue
+        a, b = whole(a).to(merged), whole(b).to(merged)
+        merged.addmm_(*((a.T, b.T) if transposed else (b, a)), alpha=layer.scaling[adapter])
+    return merged

@@ -1,0 +1,1 @@
+"""Conversations as an env, with prompts and tools."""

@@ -1,0 +1,332 @@
+"""``ChatEnv``: prompts go out, replies come back, and a user or a tool may answer them."""
+
+import inspect
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from workbench.chat.codec import Span, defuse
+from workbench.chat.format import ChatFormat
+from workbench.chat.history import History, Message, ToolCall
+from workbench.chat.ragged import column, has, values
+from workbench.chat.transcript import Transcript, completed, issue
+from workbench.envs.base import EnvBase
+from workbench.envs.blocking import together, wait_for
+from workbench.envs.chat.prompts import Opener, Row, as_rows
+from workbench.envs.chat.tools import Toolbox
+
+STATE_VERSION = 1
+_MANY_TURNS = 8
+
+
+class ChatEnv(EnvBase):
+    """Conversations that start from a list of prompts, each sampled by a group of rows.
+
+    A reset takes the next ``prompts_per_batch`` prompts, and cycles through the data. A step reads
+    the policy's ``full``, adds what a tool or the user says, and makes that the next ``prompt``.
+    An episode is terminated when nobody has more to say, and truncated when a limit ends it. The
+    reward is NaN, for "not scored", until a ``Reward`` is appended.
+
+    Args:
+        prompts: Strings, message lists, or rows as ``load_prompts`` returns them. A row with
+            ``text`` or ``tokens`` in place of ``messages`` goes to the model with no template. In
+            an env with no ``tools``, a row may offer its own, as schemas; calls are then not run.
+        group_size: How many rows get each prompt. They sit side by side in the batch.
+        prompts_per_batch: How many prompts one reset takes.
+        shuffle: Go through the prompts in a new order on each pass.
+        seed: Decides those orders.
+        system: The system message for rows that have none.
+        user: The user's side: ``user(history)``, or ``user(history, row)`` to see the data row,
+            sync or async. It hears every reply that calls no tool, and returns a string or
+            messages to go on, or None to end the episode.
+        tools: Functions that the model may call, sync or async.
+        max_turns: The most replies in an episode: by default 8 with a user or tools, else 1.
+        max_total_tokens: The most tokens in an episode, prompt included. The model's context is
+            always a limit too.
+        tool_timeout: Seconds to wait for a tool, after which the model gets an error.
+        max_tool_output: The most characters of a tool's result that the model is shown.
+
+    Example:
+        >>> env = ChatEnv(["What is 37 * 41?"], tools=[wb.calculator], prompts_per_batch=1)
+        >>> rollout = env.rollout(policy=policy)  # [8, turns]
+    """
+
+    batch_locked = False
+    _complete = True
+
+    def __init__(
+        self,
+        prompts: Iterable[Any],
+        group_size: int = 8,
+        prompts_per_batch: int = 8,
+        shuffle: bool = True,
+        seed: int = 0,
+        *,
+        system: str | None = None,
+        user: Callable[..., Any] | None = None,
+        tools: Iterable[Callable[..., Any]] = (),
+        max_turns: int | None = None,
+        max_total_tokens: int | None = None,
+        tool_timeout: float = 10.0,
+        max_tool_output: int = 2000,
+    ) -> None:
+        super().__init__()
+        self.prompts = as_rows(prompts)
+        self.group_size, self.prompts_per_batch = group_size, prompts_per_batch
+        self.shuffle, self.seed = shuffle, seed
+        self.system, self.user = system, user
+        self.tools = Toolbox(tools, tool_timeout, max_tool_output)
+        talks = user is not None or self.tools.schemas
+        self.max_turns = (_MANY_TURNS if talks else 1) if max_turns is None else max_turns
+        self.max_total_tokens = max_total_tokens
+        self._check_settings()
+        self._position = self._groups = 0
+        self._opener: Opener | None = None
+        self._checked: Any = None
+        self._date: str | None = None
+
+    def bind(self, policy: Any) -> None:
+        """Take the policy's ``ChatFormat``, and refuse now whatever its model could not do later.
+
+        ``rollout`` calls this. A policy with no format, such as a function around a wrapper,
+        leaves the env bound as it was.
+        """
+        format = policy if isinstance(policy, ChatFormat) else getattr(policy, "format", None)
+        if not isinstance(format, ChatFormat):
+            self._bound()
+            return
+        self._check_settings()
+        limits = [
+            (getattr(policy, "context_length", None), "the model's context"),
+            (self.max_total_tokens, "max_total_tokens"),
+        ]
+        limit = min(((n, what) for n, what in limits if n is not None), default=None)
+        mode = getattr(policy, "input_mode", None)
+        as_text = not format.has_template and mode in ("text", "tokens")
+        opener = Opener(format, self.system, self.tools.schemas, limit, as_text)
+        settings = (format, format.inline_tools, limit, as_text, self.system, self.user)
+        if self._checked != (checked := (*settings, id(self.prompts), len(self.prompts))):
+            for history in opener.check(self.prompts):
+                self._rehearse(format, history)
+        self._opener, self._checked = opener, checked
+        self._restore_date()
+
+    def with_prompts(self, rows: Iterable[Any], group_size: int = 1) -> "ChatEnv":
+        """A like env whose every batch is exactly ``rows``, in order. It is for evaluation."""
+        env = object.__new__(type(self))
+        vars(env).update(vars(self), _position=0, _groups=0, _checked=None, _date=None)
+        env.prompts, env.group_size, env.shuffle = as_rows(rows), group_size, False
+        env.prompts_per_batch = len(env.prompts)
+        env._check_settings()
+        return env
+
+    def set_seed(self, seed: int) -> None:
+        """Start the data again, in the order that ``seed`` gives."""
+        super().set_seed(seed)
+        self.seed, self._position = seed, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in the data and the count of groups, as JSON values."""
+        template = self._opener.format.template if self._opener else None
+        dated = template is not None and template.reads_clock
+        return {
+            "version": STATE_VERSION,
+            "rows": len(self.prompts),
+            "seed": self.seed,
+            "position": self._position,
+            "groups": self._groups,
+            "date": template.now.isoformat() if template and dated else self._date,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from ``state_dict``. A template that tells the date keeps telling that day's."""
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"This ChatEnv reads states of version {STATE_VERSION}, not "
+                f"{state.get('version')!r}. Use the version of workbench that wrote it."
+            )
+        if state["rows"] != len(self.prompts):
+            raise ValueError(
+                f"The state is of an env with {state['rows']} prompts, but this one has "
+                f"{len(self.prompts)}. Give it the same data."
+            )
+        self.seed, self._position, self._groups = state["seed"], state["position"], state["groups"]
+        self._date = state["date"]
+        self._restore_date()
+
+    def __repr__(self) -> str:
+        return (
+            f"ChatEnv({len(self.prompts)} prompts, {self.prompts_per_batch} a batch in groups of "
+            f"{self.group_size}, max_turns={self.max_turns})"
+        )
+
+    def _reset(self, td: TensorDict | None) -> TensorDict:
+        opener = self._bound()
+        self._check_settings()
+        fresh = torch.ones(self.prompts_per_batch * self.group_size, dtype=torch.bool)
+        if td is not None and has(td, "_reset"):
+            fresh = td["_reset"].flatten()
+        # Which of the new prompts each row gets. Rows that keep their episode are ignored later.
+        slots = ((fresh.cumsum(0) - 1).clamp(min=0) // self.group_size).tolist()
+        indices = [self._index(self._position + i) for i in range(slots[-1] + 1)]
+        prompts = {i: opener.open(self.prompts[i], i) for i in dict.fromkeys(indices)}
+        out = self._observe([prompts[indices[slot]] for slot in slots])
+        out.set("row", column(self.prompts[indices[slot]] for slot in slots))
+        out["group"] = torch.tensor(slots) + self._groups
+        out["turn"] = torch.zeros(len(slots), dtype=torch.int64)
+        for flag in ("done", "terminated", "truncated"):
+            out[flag] = torch.zeros(len(slots), 1, dtype=torch.bool)
+        self._position += len(indices)
+        self._groups += len(indices)
+        return out
+
+    def _step(self, td: TensorDict) -> TensorDict:
+        if td.ndim != 1 or not has(td, "turn"):
+            raise ValueError(
+                "ChatEnv.step takes rows of what reset or step_mdp returned, with one batch "
+                f"dimension, but got shape {[*td.shape]} and keys {sorted(td.keys())}."
+            )
+        opener, fulls, rows = self._bound(), completed(td), values(td, "row")
+        turns = (td["turn"] + 1).tolist()
+        histories = [full.history or History() for full in fulls]
+        answers = self._answers(histories, rows, turns)
+        prompts, flags = [], []
+        for full, answer, turn in zip(fulls, answers, turns, strict=True):
+            prompt = full
+            if answer and turn < self.max_turns:
+                prompt = full + self._said(full, answer)
+                if opener.limit and len(prompt) >= opener.limit[0]:
+                    prompt = full
+            stopped = int(full.tokens[-1]) in opener.format.stop_ids
+            prompts.append(prompt)
+            flags.append((prompt is full, answer is None and stopped))
+        out = self._observe(prompts)
+        done, terminated = torch.tensor(flags).unsqueeze(-1).unbind(1)
+        out["done"], out["terminated"] = done.clone(), terminated.clone()
+        out["truncated"] = done & ~terminated
+        out["reward"] = torch.full((len(td), 1), torch.nan)
+        out["group"], out["turn"] = td["group"].clone(), td["turn"] + 1
+        return out.set("row", column(rows))
+
+    def _answers(
+        self, histories: list[History], rows: list[Row], turns: list[int]
+    ) -> list[History | None]:
+        """What is said to each row next; None where the conversation is over."""
+        # With no functions to run, a call to a tool that the row offers is a reply like any other.
+        wanted = [history[-1].tool_calls if self.tools.schemas else () for history in histories]
+        # No tool runs after the last turn, since the model would never see its result.
+        run = [calls * (turn < self.max_turns) for calls, turn in zip(wanted, turns, strict=True)]
+        results = iter(self.tools.run([call for calls in run for call in calls]))
+        answers: list[Any] = [
+            [next(results) for _ in calls] if asked else self._ask_user(history, row)
+            for asked, calls, history, row in zip(wanted, run, histories, rows, strict=True)
+        ]
+        if waiting := [i for i, answer in enumerate(answers) if inspect.isawaitable(answer)]:
+            for i, answer in zip(
+                waiting, wait_for(together(answers[i] for i in waiting)), strict=True
+            ):
+                answers[i] = answer
+        return [
+            History(answer) if asked else _from_user(answer)
+            for asked, answer in zip(wanted, answers, strict=True)
+        ]
+
+    def _ask_user(self, history: History, row: Row) -> Any:
+        if self.user is None:
+            return None
+        return self.user(history, row=row) if self._user_takes_row else self.user(history)
+
+    def _said(self, full: Transcript, answer: History) -> Transcript:
+        format = self._bound().format
+        if full.templated and full.history:
+            span = format.follow(full.history, answer, int(full.tokens[-1]))
+        else:
+            text = "".join(message.content for message in answer)
+            span = format.codec.encode(defuse(text, format.template.control), after="\n")
+        return Transcript.of(span, answer)
+
+    def _observe(self, prompts: Sequence[Transcript]) -> TensorDict:
+        out = TensorDict(batch_size=[len(prompts)])
+        issue(out, prompts)
+        if limit := self._bound().limit:
+            out["tokens_left"] = torch.tensor([limit[0] - len(prompt) for prompt in prompts])
+        return out
+
+    def _rehearse(self, format: ChatFormat, history: History) -> None:
+        """Take a made-up conversation through every kind of turn that this env can have."""
+        format.parse(Span(), "", History(history.messages))
+        if history.tools:
+            call = ToolCall(history.tools[0].get("function", history.tools[0]).get("name", "f"))
+            history += Message("assistant", tool_calls=(call,))
+            format.follow(history, result := History(Message("tool", "a")), None)
+            history += result
+        if self.user is not None and self.max_turns > 1:
+            format.follow(history + Message("assistant", "a"), History("b"), None)
+
+    def _bound(self) -> Opener:
+        if self._opener is None:
+            raise ValueError(
+                "A ChatEnv needs a language model's tokenizer and template. Pass a wrapper, as in "
+                "env.rollout(policy=policy), or call env.bind(policy) first."
+            )
+        return self._opener
+
+    def _restore_date(self) -> None:
+        if self._opener and self._date:
+            self._opener.format.template.now = datetime.fromisoformat(self._date)
+
+    def _index(self, position: int) -> int:
+        epoch, index = divmod(position, len(self.prompts))
+        return _order(len(self.prompts), self.seed, epoch)[index] if self.shuffle else index
+
+    def _check_settings(self) -> None:
+        for name in ("group_size", "prompts_per_batch", "max_turns", "max_total_tokens"):
+            value = getattr(self, name)
+            unset = value is None and name == "max_total_tokens"
+            if not unset and not (hasattr(value, "__index__") and value >= 1):
+                raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if not isinstance(self.system, str | None):
+            raise TypeError(f"system must be a string, not {self.system!r:.80}.")
+        if self.user is not None:
+            try:
+                signature = inspect.signature(self.user)
+                self._user_takes_row = "row" in signature.parameters
+                signature.bind("history", **{"row": {}} if self._user_takes_row else {})
+            except TypeError:
+                raise TypeError(
+                    "user must be a function that takes (history) or (history, row), not "
+                    f"{self.user!r:.80}."
+                ) from None
+
+
+def chat_env(env: EnvBase) -> ChatEnv:
+    """The ``ChatEnv`` under any transforms."""
+    base = getattr(env, "base_env", env)
+    if not isinstance(base, ChatEnv):
+        raise TypeError(f"Expected a ChatEnv with rewards, not {env!r:.80}.")
+    return base
+
+
+@lru_cache(maxsize=8)
+def _order(size: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed} {epoch}").sample(range(size), size)
+
+
+def _from_user(answer: Any) -> History | None:
+    if answer is None:
+        return None
+    try:
+        messages = History(answer)
+        if len(messages) and all(message.role != "assistant" for message in messages):
+            return messages
+    except ValueError:
+        pass
+    raise ValueError(
+        f"The user function returned {answer!r:.200}. It must return a string or user messages "
+        "to go on, or None to end the episode."
+    )

@@ -1,0 +1,1 @@
+"""Transforms, the graph that orders them, and the env that runs them."""

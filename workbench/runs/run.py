@@ -1,0 +1,121 @@
+"""A training run and its folder. docs/runs.md describes the format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from tensordict import TensorDict
+
+from workbench._base import files
+from workbench.buffers.ragged_storage import RaggedTokenStorage
+from workbench.buffers.replay_buffer import ReplayBuffer
+from workbench.runs.diagnosis import Diagnosis, diagnose
+
+FORMAT = 1
+# A run with no folder keeps the episodes of its first step and of this many last steps.
+KEPT_IN_MEMORY = 16
+
+
+class Run:
+    """What happened in a run. ``GRPOTrainer.train`` returns one, and ``Run.load`` opens one.
+
+    Attributes:
+        path: The run's folder, or ``None`` if it has none.
+        config: The settings, with seeds and versions.
+        metrics: A dict for each step.
+        summary: The evaluations ``before`` and ``after``, or ``None`` for each.
+    """
+
+    def __init__(self, config: Mapping[str, Any], path: Path | None = None) -> None:
+        self.path = path
+        self.config: dict[str, Any] = {"format": FORMAT, **config}
+        self.metrics: list[dict[str, Any]] = []
+        self.summary: dict[str, Any] = {"before": None, "after": None}
+        self._rollouts: dict[int, TensorDict] = {}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a run folder, also one whose run was killed or is still going."""
+        path = Path(path).expanduser()
+        if not (path / "config.json").is_file():
+            raise FileNotFoundError(f"{path} has no config.json. Give the folder of a run.")
+        run = cls(files.read_json(path / "config.json", newest=FORMAT), path)
+        if (path / "summary.json").is_file():
+            run.summary = files.read_json(path / "summary.json")
+        if (path / "metrics.jsonl").is_file():
+            run.metrics = files.read_lines(path / "metrics.jsonl")
+        return run
+
+    @property
+    def rollout_steps(self) -> list[int]:
+        """The steps whose episodes ``rollout`` can return."""
+        if self.path is None:
+            return sorted(self._rollouts)
+        return [row["step"] for row in self.metrics if self._rollout_folder(row["step"]).is_dir()]
+
+    def rollout(self, step: int = -1) -> TensorDict:
+        """The episodes of a step, with their advantages. -1 is the last step."""
+        steps = self.rollout_steps
+        step = steps[step] if -len(steps) <= step < 0 else step
+        if step not in steps:
+            raise KeyError(f"This run has no episodes for step {step}. It has them for {steps}.")
+        if self.path is None:
+            return self._rollouts[step]
+        count = self.metrics[step - 1]["episodes"]
+        return ReplayBuffer(RaggedTokenStorage(count), seed=0).load(self._rollout_folder(step))[:]
+
+    def diagnose(self) -> Diagnosis:
+        """Why the run is not learning, in plain words, with the evidence and a thing to try."""
+        return diagnose(self.metrics, self.summary, self.config)
+
+    def to_pandas(self) -> Any:
+        """The metrics as a DataFrame, indexed by step."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("This needs pandas. Install it with: pip install pandas") from None
+        return pandas.DataFrame(self.metrics or {"step": []}).set_index("step")
+
+    def record(self, metrics: dict[str, Any], episodes: TensorDict) -> None:
+        """Add a step."""
+        step = metrics["step"]
+        metrics["episodes"] = len(episodes)
+        if self.path is None:
+            self._rollouts[step] = episodes
+            for old in sorted(self._rollouts)[1:-KEPT_IN_MEMORY]:
+                del self._rollouts[old]
+        else:
+            buffer = ReplayBuffer(RaggedTokenStorage(len(episodes)), seed=0)
+            buffer.extend(episodes)
+            try:
+                buffer.save(self._rollout_folder(step))
+            except TypeError:  # A data row may hold any Python object; the tokens still save.
+                buffer.clear()
+                buffer.extend(episodes.exclude("row"))
+                buffer.save(self._rollout_folder(step))
+            files.append_line(self.path / "metrics.jsonl", metrics)
+        self.metrics.append(metrics)
+
+    def write(self) -> None:
+        """Bring the folder's config, metrics and summary up to date."""
+        if self.path is not None:
+            files.write_json(self.path / "config.json", self.config)
+            files.write_lines(self.path / "metrics.jsonl", self.metrics)
+            files.write_json(self.path / "summary.json", self.summary)
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self.metrics)} steps"]
+        for when in ("before", "after"):
+            if score := self.summary.get(when):
+                parts.append(f"{when} {score['accuracy']:.1%}")
+        return f"Run({', '.join(parts + ([str(self.path)] if self.path else []))})"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.run import run_html
+
+        return run_html(self)
+
+    def _rollout_folder(self, step: int) -> Path:
+        assert self.path is not None
+        return self.path / "rollouts" / f"step-{step:06d}"

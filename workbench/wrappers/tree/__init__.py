@@ -1,0 +1,1 @@
+"""The prefix tree: sampling and scoring that compute each distinct prefix once."""

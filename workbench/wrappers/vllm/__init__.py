@@ -1,0 +1,1 @@
+"""vLLM as a policy, in this process or behind a server."""
