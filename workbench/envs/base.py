@@ -33,6 +33,13 @@ if TYPE_CHECKING:
     from workbench.envs.graph.transformed import TransformedEnv
 
 
+class _Itself:
+    """An attribute whose value is its owner. Unlike a property, it can be set."""
+
+    def __get__(self, env: Any, kind: type | None = None) -> Any:
+        return self if env is None else env
+
+
 class EnvBase(Seeded):
     """An environment. Subclass it and write `_reset` and `_step`; the rest is optional.
 
@@ -44,19 +51,26 @@ class EnvBase(Seeded):
             and the end flags.
         action_spec: The spec of `"action"`. Random actions need it.
         generator: The env's own random generator, seeded by `set_seed`.
+        base_env: The env under any transforms, so usually the env itself.
+        transforms: Empty, except in a `TransformedEnv`.
+        times_reset: How often it has been reset. A collector compares the base env's count with
+            the last that it saw, to learn that other code has used the env.
     """
 
     batch_size: torch.Size = torch.Size()
     batch_locked: bool = True
     observation_spec: Composite | None = None
     action_spec: Spec | None = None
+    base_env: "EnvBase" = _Itself()  # type: ignore[assignment]
+    transforms: "tuple[Transform, ...]" = ()
+    times_reset = 0
 
     # The library's own envs set these two to save copies. `_complete`: it leaves its input alone,
     # and returns every flag, in tensors that it will not change.
     _complete = False
     _reads_only_action = False
     _last: Entries | None = None
-    _resets = 0  # By which a collector sees that someone else has used the env.
+    _resets = property(lambda self: self.times_reset)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -151,7 +165,7 @@ class EnvBase(Seeded):
         return dict(td.items())
 
     def _first(self, given: Entries | None, size: torch.Size) -> tuple[Entries, torch.Size]:
-        self._resets += 1
+        self.times_reset += 1
         if given is not None:
             td = TensorDict(given if self._complete else snapshot(given), size)
         out = self._reset(None if given is None else td)
@@ -228,9 +242,19 @@ class EnvBase(Seeded):
         self.bind(policy)
         with session(policy):
             td = self.reset() if start is None else start.copy()
-            if not self.batch_locked:
-                return self._run_each_row(td, policy, max_steps)
-            return self._run_together(td, policy, max_steps, break_when_any_done)
+            return self.rollout_from(td, policy, max_steps, break_when_any_done)
+
+    def rollout_from(
+        self,
+        td: TensorDict,
+        policy: Policy | None,
+        max_steps: int | None = None,
+        break_when_any_done: bool = True,
+    ) -> TensorDict:
+        """The steps of `rollout(start=td)`, for a caller that has already bound the policy."""
+        if not self.batch_locked:
+            return self._run_each_row(td, policy, max_steps)
+        return self._run_together(td, policy, max_steps, break_when_any_done)
 
     def _run_together(
         self, td: TensorDict, policy: Policy | None, max_steps: int | None, stop_at_end: bool

@@ -27,7 +27,7 @@ def _array(data: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(array if isinstance(data, bytearray) else array.copy())
 
 
-class _Pickler(cloudpickle.Pickler):
+class TensorPickler(cloudpickle.Pickler):
     """Sends what a notebook cell defined by value, and tensors as plain bytes."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -46,6 +46,9 @@ class _Pickler(cloudpickle.Pickler):
         return _array, (block, array.dtype.str, array.shape)
 
 
+_Pickler = TensorPickler
+
+
 class Channel:
     """One end of a connection. Each `send` must be received before the next one."""
 
@@ -57,7 +60,7 @@ class Channel:
     def pack(self, message: Any) -> bytes:
         """The bytes to send. If it cannot be pickled, this raises and nothing has changed."""
         stream, blocks = io.BytesIO(), list[pickle.PickleBuffer]()
-        _Pickler(stream, 5, blocks.append).dump(message)
+        TensorPickler(stream, 5, blocks.append).dump(message)
         views = [block.raw() for block in blocks]
         if not views or not self._make_room(sum(map(len, views))):
             return pickle.dumps((stream.getvalue(), None, [bytes(view) for view in views]))

@@ -53,7 +53,7 @@ class TransformedEnv(EntriesEnv):
         if isinstance(env, TransformedEnv):
             concurrent = env.concurrent if concurrent is None else concurrent
             transforms, env = (*env.transforms, *transforms), env.base_env
-        self.base_env: EnvBase = env
+        self.base_env = env
         self.batch_size, self.batch_locked = env.batch_size, env.batch_locked
         self.concurrent = concurrent or False
         self._build(transforms)
@@ -92,7 +92,7 @@ class TransformedEnv(EntriesEnv):
         self._concurrent = value
 
     @property
-    def transforms(self) -> tuple[Transform, ...]:
+    def transforms(self) -> tuple[Transform, ...]:  # type: ignore[override]
         """The transforms, in the order of appending."""
         return tuple(self.graph.transforms)
 
