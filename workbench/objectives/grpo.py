@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from workbench.chat.interfaces import Scorer, Trainable
 from workbench.chat.ragged import column, values
 from workbench.chat.rollouts import episodes
 from workbench.objectives.kl import ESTIMATORS
@@ -35,7 +35,7 @@ class GRPOLoss:
 
     def __init__(
         self,
-        policy: Any,
+        policy: Trainable,
         objective: Objective | str = "grpo",
         *,
         kl: float = 0.0,
@@ -51,8 +51,6 @@ class GRPOLoss:
             raise ValueError(f"importance_cap must be 1 or more, not {importance_cap}.")
         if isinstance(objective, str):
             objective = Objective.preset(objective, policy.max_new_tokens)
-        if hasattr(policy, "_keep_activations"):
-            policy._keep_activations()
         self.policy = policy
         self.objective = objective
         self.kl = kl
@@ -82,6 +80,7 @@ class GRPOLoss:
         live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
         pulled = rows.mask & (rows.advantages != 0)
         loss, clipped, gaps = 0.0, 0, []
+        # A policy of the user's own need not have `accumulating`, which only allows shortcuts.
         with getattr(self.policy, "accumulating", nullcontext)():
             for numbers in self.policy.micro_batches([rows.tokens[row] for row in live]):
                 chosen = [live[number] for number in numbers]
@@ -127,7 +126,9 @@ class GRPOLoss:
             losses = losses - self.entropy * rows.pack(entropies, at)
         return (losses.where(mask, 0) * rows.weights[at]).sum(), log_probs.detach(), old
 
-    def _slopes(self, rows: "_Rows", at: Any, log_probs: Tensor, old: Tensor) -> Tensor:
+    def _slopes(
+        self, rows: "_Rows", at: list[int] | slice, log_probs: Tensor, old: Tensor
+    ) -> Tensor:
         """The surrogate's gradient at each token, which shows what any surrogate leaves out."""
         leaf = log_probs.clone().requires_grad_()
         losses = self.objective.surrogate(leaf, old, rows.advantages[at], rows.mask[at])
@@ -183,7 +184,7 @@ class _Rows:
 
 
 @torch.no_grad()
-def score(batch: TensorDict, policy: Any, key: str, temperature: float | None = None) -> None:
+def score(batch: TensorDict, policy: Scorer, key: str, temperature: float | None = None) -> None:
     """Write a policy's log-probs of the episodes' sampled tokens to ``(key, "full")``."""
     tokens, masks = values(batch, ("tokens", "full")), values(batch, ("masks", "full"))
     scores = policy.log_probs(tokens, masks, temperature=temperature)

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from workbench.chat.history import History, Message
-from workbench.chat.policy import ChatPolicy
+from workbench.chat.interfaces import Trainable
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
 from workbench.chat.supervised import examples
@@ -34,7 +34,7 @@ class SFTLoss:
         >>> optimizer.step()
     """
 
-    def __init__(self, policy: ChatPolicy, *, turns: Literal["all", "last"] = "all") -> None:
+    def __init__(self, policy: Trainable, *, turns: Literal["all", "last"] = "all") -> None:
         if turns not in ("all", "last"):
             raise ValueError(f"turns must be 'all' or 'last', not {turns!r}.")
         self.policy = policy
