@@ -12,6 +12,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from workbench.chat.history import ChatHistory, History
+from workbench.chat.rollouts import TURN_KEYS, turn_record
 
 Key = tuple[str, ...]
 
@@ -74,6 +75,23 @@ class Rows:
             for key, column in self.columns.items()
         }
         return Rows(count, self.shape, columns)
+
+    def with_turns(self) -> "Rows":
+        """Episodes that were stored without ``TURN_KEYS`` gain them, to fit beside new episodes.
+
+        An episode of several turns gets empty tensors, as nothing tells its turns apart any more.
+        """
+        columns, needed = self.columns, (("turns",), ("reward",), ("masks", "full"))
+        if not columns.keys() >= set(needed) or any((key,) in columns for key in TURN_KEYS):
+            return self
+        records = []
+        for turns, reward, mask in zip(*(columns[key] for key in needed), strict=True):
+            if [v.ndim for v in (turns, reward, mask) if isinstance(v, Tensor)] != [0, 0, 1]:
+                return self  # These are other data under the same names.
+            ends = [len(mask)] if turns == 1 else []
+            records.append(turn_record(mask, reward[None][: len(ends)], ends))
+        cells = zip(TURN_KEYS, zip(*records, strict=True), strict=True)
+        return Rows(self.count, self.shape, columns | {(key,): list(each) for key, each in cells})
 
     def numbers(self, key: Key, reader: object) -> np.ndarray:
         """The one whole number (or flag) that each item has under ``key``, as int64."""

@@ -67,6 +67,8 @@ class Storage(ABC):
         """Checks ``rows`` and returns the step that appends them. Changes nothing itself."""
         if not rows.columns:
             raise ValueError("The TensorDict has no keys, so there is nothing to store.")
+        if ("turns",) in rows.columns:
+            rows = rows.with_turns()
         if self.leaves:
             check_keys(rows.columns, self.leaves, "the items in the buffer")
         leaves = {key: self._leaf(key, column) for key, column in rows.columns.items()}

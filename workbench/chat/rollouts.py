@@ -1,5 +1,8 @@
 """From a rollout's steps to what rewards, losses and views read."""
 
+from abc import ABCMeta
+from itertools import pairwise
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -13,8 +16,30 @@ _PER_TOKEN: dict[str, Key] = {
     "entropy": ("entropy", "response"),
     "ref_log_probs": ("next", "ref_log_probs"),
 }
+TURN_KEYS = ("turn_rewards", "turn_starts", "turn_ends")
 
-Episodes = TensorDict
+
+class _KnownByKeys(ABCMeta):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, TensorDictBase) and has(value, "turns")
+
+
+class Episodes(TensorDict, metaclass=_KnownByKeys):
+    """A TensorDict with one row for each episode, as :func:`episodes` returns it.
+
+    Like a protocol, this class describes its instances and does not make them. ``isinstance`` is
+    true of any TensorDict with ``turns``, so episodes stay ``Episodes`` when they are indexed,
+    concatenated, pickled or drawn from a buffer. A row has these keys:
+
+    - ``(view, "full")``: the whole episode as ``history``, ``text``, ``tokens``, ``masks``,
+      ``log_probs`` and ``offsets``, and ``entropy`` and ``ref_log_probs`` if they were recorded.
+    - ``turns``: the number of replies.
+    - ``turn_rewards``: a reward for each turn, which is NaN if the turn was not scored.
+    - ``turn_starts`` and ``turn_ends``: turn ``t`` sampled ``tokens[starts[t] : ends[t]]``.
+    - ``reward`` and ``("rewards", name)``: the sum over turns, or NaN if none was scored.
+    - ``response`` (the last reply), ``row``, ``group``, ``policy_version`` (the oldest among the
+      turns) and ``truncated``.
+    """
 
 
 def replies(td: TensorDictBase) -> list[str]:
@@ -33,23 +58,16 @@ def replies(td: TensorDictBase) -> list[str]:
     ]
 
 
-def episodes(rollout: TensorDictBase) -> TensorDict:
+def episodes(rollout: TensorDictBase) -> Episodes:
     """One row for each episode of a chat rollout, in which every sampled token appears once.
 
     Args:
         rollout: ``[episodes, turns]`` from ``ChatEnv.rollout``, or ``[episodes]`` from one step.
             Episodes are returned as they are.
-
-    Returns:
-        ``[episodes]``, with ``(view, "full")`` for history, text, tokens, masks, log_probs and
-        offsets, and for entropy and ref_log_probs where they were recorded; ``response`` (the last
-        reply) and ``row``; and the tensors ``reward`` (summed over turns, NaN if none was scored),
-        ``("rewards", name)``, ``group``, ``policy_version`` (the oldest), ``truncated`` and
-        ``turns``.
     """
     if not isinstance(rollout, TensorDictBase):
         raise TypeError(f"Expected a rollout, which is a TensorDict, not {rollout!r:.80}.")
-    if has(rollout, "turns"):
+    if isinstance(rollout, Episodes):
         return rollout
     if not has(rollout, ("tokens", "full")):
         raise ValueError(
@@ -76,7 +94,10 @@ def episodes(rollout: TensorDictBase) -> TensorDict:
             "would be trained once for each turn. Call wb.episodes(rollout) before you reshape it."
         )
     turns = valid.sum(1)
-    last = (torch.arange(size) * steps + turns - 1).tolist()
+    # Each episode's steps, as places in the flattened rollout.
+    taken = [range(row * steps, row * steps + n) for row, n in enumerate(turns.tolist())]
+    last = [own[-1] for own in taken]
+    lengths = [len(tokens) for tokens in values(rollout, ("tokens", "full"))]
 
     def at_end(cells: list) -> object:
         return column(cells[i] for i in last)
@@ -95,7 +116,7 @@ def episodes(rollout: TensorDictBase) -> TensorDict:
     out.set("response", at_end(replies(rollout)))
     for name, key in _PER_TOKEN.items():
         if has(rollout, key):
-            out.set((name, "full"), column(_aligned(rollout, key, last, steps)))
+            out.set((name, "full"), column(_aligned(values(rollout, key), lengths, taken)))
     out["reward"] = total(("next", "reward"))
     for name in rollout.get(("next", "rewards"), {}).keys():  # noqa: SIM118
         out["rewards", name] = total(("next", "rewards", name))
@@ -107,7 +128,46 @@ def episodes(rollout: TensorDictBase) -> TensorDict:
         reasons = values(rollout, "stop_reason")
         out["truncated"] = torch.tensor([reasons[i] == "length" for i in last])
     out["turns"] = turns
+    if has(out, ("masks", "full")):
+        rewards = grid(("next", "reward"), torch.nan).flatten()
+        records = [
+            turn_record(mask, rewards[own.start : own.stop], [lengths[step] for step in own])
+            for mask, own in zip(values(out, ("masks", "full")), taken, strict=True)
+        ]
+        for key, cells in zip(TURN_KEYS, zip(*records, strict=True), strict=True):
+            out.set(key, column(cells))
     return out
+
+
+def turn_rewards(batch: TensorDictBase) -> list[Tensor]:
+    """For each episode of a rollout or of its episodes, a tensor with a reward for each turn.
+
+    A turn that was not scored has NaN. These are the rewards that the env gave, so they do not
+    follow a later change to ``batch["reward"]``.
+    """
+    batch = episodes(batch)
+    if has(batch, "turn_rewards"):
+        rewards = values(batch, "turn_rewards")
+    else:
+        rewards = [total.reshape(1) for total in values(batch, "reward")]
+    for row, (own, turns) in enumerate(zip(rewards, values(batch, "turns"), strict=True)):
+        if len(own) != turns:
+            raise ValueError(
+                f"Episode {row} has {int(turns)} turns, but only the sum of their rewards was "
+                "kept, as in episodes that workbench 0.1.0 stored. Use batch['reward'] for these "
+                "episodes, or sample new ones."
+            )
+    return [own.clone() for own in rewards]
+
+
+def turn_record(mask: Tensor, rewards: Tensor, ends: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """One episode's values under ``TURN_KEYS``, given its length after each turn's reply."""
+    sampled = mask.tolist()
+    starts = [
+        next((token for token in range(after, end) if sampled[token]), end)
+        for after, end in pairwise([0, *ends])
+    ]
+    return rewards.clone(), torch.tensor(starts).long(), torch.tensor(ends).long()
 
 
 def _has_time(rollout: TensorDictBase) -> bool:
@@ -119,14 +179,11 @@ def _has_time(rollout: TensorDictBase) -> bool:
     return torch.equal(turn, torch.arange(len(turn))) and len(rollout["group"].unique()) == 1
 
 
-def _aligned(rollout: TensorDictBase, key: Key, last: list[int], steps: int) -> list[Tensor]:
+def _aligned(cells: list[Tensor | None], lengths: list[int], taken: list[range]) -> list[Tensor]:
     """Each turn's values for its response, at their places among the episode's tokens."""
-    tokens, cells = values(rollout, ("tokens", "full")), values(rollout, key)
-    rows = []
-    for end in last:
-        row = torch.zeros(len(tokens[end]))
-        for step in range(end - end % steps, end + 1):
-            if cells[step] is not None:
-                row[len(tokens[step]) - len(cells[step]) : len(tokens[step])] = cells[step]
-        rows.append(row)
+    rows = [torch.zeros(lengths[own[-1]]) for own in taken]
+    for row, own in zip(rows, taken, strict=True):
+        for step in own:
+            if (cell := cells[step]) is not None:
+                row[lengths[step] - len(cell) : lengths[step]] = cell
     return rows

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from workbench.chat.interfaces import Scorer, Trainable
 from workbench.chat.ragged import column, values
-from workbench.chat.rollouts import episodes
+from workbench.chat.rollouts import Episodes, episodes
 from workbench.objectives.kl import ESTIMATORS
 from workbench.objectives.presets import Objective
 
@@ -154,7 +154,7 @@ class _Rows:
 
     weights: Tensor
 
-    def __init__(self, batch: TensorDict, device: torch.device) -> None:
+    def __init__(self, batch: Episodes, device: torch.device) -> None:
         if "advantage" not in batch:
             raise KeyError(
                 'The batch has no "advantage". With batch = wb.episodes(rollout), set '
@@ -184,7 +184,7 @@ class _Rows:
 
 
 @torch.no_grad()
-def score(batch: TensorDict, policy: Scorer, key: str, temperature: float | None = None) -> None:
+def score(batch: Episodes, policy: Scorer, key: str, temperature: float | None = None) -> None:
     """Write a policy's log-probs of the episodes' sampled tokens to ``(key, "full")``."""
     tokens, masks = values(batch, ("tokens", "full")), values(batch, ("masks", "full"))
     scores = policy.log_probs(tokens, masks, temperature=temperature)
