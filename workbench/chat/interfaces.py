@@ -104,6 +104,9 @@ class Trainable(Scorer, Protocol):
     def accumulating(self) -> AbstractContextManager[None]:
         """A block in which the weights stand still, and scores serve only for ``backward()``."""
 
+    def reusing_activations(self) -> AbstractContextManager[None]:
+        """A block in which rollouts may keep work for the next training pass. Blocks can nest."""
+
     def reference(self) -> Scorer:
         """A frozen copy, for a KL term."""
 

@@ -1,8 +1,9 @@
 """``ChatPolicy``: the half of the contract that every language model shares."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,10 +11,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from workbench._base.arguments import as_count
 from workbench.chat.codec import Span
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message
-from workbench.chat.interfaces import Sample
+from workbench.chat.interfaces import Generator, Sample, Sampling, Trainable
 from workbench.chat.layout import PLAIN
 from workbench.chat.ragged import column, has, values
 from workbench.chat.supervised import examples
@@ -40,7 +42,10 @@ class ChatPolicy(ABC):
 
     Attributes:
         version: Counts the updates to the weights. Every sample is stamped with it.
+        generator: The policy's own random numbers, or ``None`` for torch's global ones.
     """
+
+    generator: torch.Generator | None = None
 
     def __init__(
         self,
@@ -62,8 +67,16 @@ class ChatPolicy(ABC):
         self._check_settings()
 
     @abstractmethod
-    def sample(self, prompts: Sequence[Tensor], max_new_tokens: Sequence[int]) -> list[Sample]:
-        """Sample one reply to each prompt, of at most that row's ``max_new_tokens``."""
+    def sample(
+        self,
+        prompts: Sequence[Tensor],
+        max_new_tokens: Sequence[int],
+        sampling: Sampling | None = None,
+    ) -> list[Sample]:
+        """Sample one reply to each prompt, of at most that row's ``max_new_tokens``.
+
+        Without ``sampling``, the policy's own ``temperature`` and ``generator`` are used.
+        """
 
     @abstractmethod
     def log_probs(
@@ -246,8 +259,69 @@ class ChatPolicy(ABC):
             )
         if not 0 <= self.temperature < float("inf"):
             raise ValueError(f"temperature must be 0 (greedy) or more, not {self.temperature}.")
-        if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be 1 or more, not {self.max_new_tokens!r}.")
+        as_count(self.max_new_tokens, "max_new_tokens")
+
+
+@contextmanager
+def sampling_with(
+    generator: Generator, sampling: Sampling, like: ChatPolicy | Trainable | None = None
+) -> Iterator[ChatPolicy]:
+    """A policy for ``env.rollout`` that samples from ``generator`` with these settings.
+
+    Args:
+        generator: A ``ChatPolicy``, or any object with a ``sample`` method.
+        sampling: The temperature and the random numbers.
+        like: For a generator that is no ``ChatPolicy``, the policy whose ``format``,
+            ``context_length``, ``max_new_tokens`` and ``version`` it has.
+    """
+    if _reads_own_settings(generator):
+        policy: Any = generator
+        own = policy.temperature, getattr(policy, "generator", None)
+        policy.temperature, policy.generator = sampling.temperature, sampling.generator
+        try:
+            yield policy
+        finally:
+            policy.temperature, policy.generator = own
+        return
+    source = generator if isinstance(generator, ChatPolicy) else like
+    if source is None or not isinstance(generator, Generator):
+        raise TypeError(
+            "Expected a policy such as TransformersWrapper, or an object with sample(prompts, "
+            f"max_new_tokens, sampling) together with like=policy, not {generator!r:.80}."
+        )
+    yield _WithSampling(generator, sampling, source)
+
+
+def _reads_own_settings(sampler: Any) -> bool:
+    """Whether a user's policy has its own ``__call__``, or a ``sample`` with no ``sampling``."""
+    if isinstance(sampler, ChatPolicy) and type(sampler).__call__ is ChatPolicy.__call__:
+        return "sampling" not in inspect.signature(sampler.sample).parameters
+    return callable(sampler) and hasattr(sampler, "temperature")
+
+
+class _WithSampling(ChatPolicy):
+    """Has sampling settings of its own, and reads every other attribute from ``source``."""
+
+    def __init__(
+        self, sampler: Generator, sampling: Sampling, source: ChatPolicy | Trainable
+    ) -> None:
+        self._sampler, self._source, self.generate = sampler, source, True
+        self.temperature, self.generator = sampling.temperature, sampling.generator
+        self.input_mode = source.input_mode if isinstance(source, ChatPolicy) else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_source"), name)
+
+    def sample(self, prompts: Any, max_new_tokens: Any, sampling: Any = None) -> list[Sample]:
+        sampling = sampling or Sampling(self.temperature, self.generator)
+        return self._sampler.sample(prompts, max_new_tokens, sampling)
+
+    def log_probs(self, tokens: Any, masks: Any, *, temperature: Any = None) -> list[Tensor]:
+        temperature = self.temperature if temperature is None else temperature
+        return self._source.log_probs(tokens, masks, temperature=temperature)
+
+    def session(self) -> AbstractContextManager[Any]:
+        return self._sampler.session() if isinstance(self._sampler, ChatPolicy) else nullcontext()
 
 
 def _masked(transcript: Transcript, start: int) -> Transcript:

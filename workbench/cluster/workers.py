@@ -233,7 +233,7 @@ class RolloutWorkers:
         if self.pids[worker] is None:
             actor = self._actors[worker]
             pid, theirs = actor.result(actor.submit(Worker.hello), max(self.timeout, START_SECONDS))
-            for what, digest in identity(self.env, self._policy).items():
+            for what, digest in identity(self.env, self._policy.format).items():
                 if theirs[what] != digest:
                     raise ValueError(
                         f"Rollout worker {worker} and this process differ in their {what}. Seed "

@@ -1,15 +1,49 @@
 """A policy's weights as a stream of whole tensors, for a sampler to take on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.chat.interfaces import Bucket, Probe
+from workbench.chat.interfaces import Bucket, Probe, Trainable, WeightReceiver
 from workbench.distributed.ranks import whole
 
 BUCKET_BYTES = 32 << 20
+
+
+def send_weights(
+    policy: Trainable, receiver: WeightReceiver, bucket_bytes: int = BUCKET_BYTES
+) -> float:
+    """Give a receiver the policy's weights and version. Returns their largest gap in log-probs.
+
+    LoRA is merged on the way, and a sharded model is gathered one bucket at a time.
+    """
+    for bucket in buckets(policy.model, bucket_bytes):
+        receiver.load_weights(bucket)
+        bucket.clear()
+    return receiver.finish_sync(probe(policy), policy.version)
+
+
+@torch.no_grad()
+def copy_weights(arriving: Iterable[tuple[str, Tensor]], awaited: dict[str, Tensor]) -> None:
+    """Copy each weight into the tensor of its name, and take that tensor out of ``awaited``."""
+    for name, weight in arriving:
+        if name not in awaited or awaited[name].shape != weight.shape:
+            raise other_model(f"has no {name} of shape {list(weight.shape)}")
+        awaited.pop(name).copy_(whole(weight))
+
+
+def copy_state(state: Mapping[str, Tensor], model: nn.Module) -> None:
+    """Load the state dict of a model with the same layers and the same adapters, if any."""
+    own = model.state_dict()
+    if {k: w.shape for k, w in own.items()} != {k: w.shape for k, w in state.items()}:
+        raise ValueError("The two models differ in their layers. Load both in the same way.")
+    copy_weights(state.items(), own)
+
+
+def other_model(how: str) -> ValueError:
+    return ValueError(f"The sampler's model {how}. Load the sampler from the policy's model.")
 
 
 def causal_lm(model: Any) -> Any:
@@ -53,7 +87,7 @@ def buckets(model: nn.Module, max_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]
 
 
 @torch.no_grad()
-def probe(policy: Any) -> Probe:
+def probe(policy: Trainable) -> Probe:
     """A fixed row of token ids, and the policy's log-probs for it at temperature 1."""
     text = "A sampler that has 100% of the weights scores this line just as the trainer does."
     tokens = torch.tensor(policy.format.tokenizer.encode(text)[:24])

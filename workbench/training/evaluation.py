@@ -2,8 +2,8 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -13,8 +13,12 @@ from torch import Tensor
 
 from workbench._base import random_state
 from workbench.chat.history import History
+from workbench.chat.interfaces import Generator, Sampling, Trainable
+from workbench.chat.policy import ChatPolicy, sampling_with
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
+from workbench.envs.base import EnvBase
+from workbench.envs.graph.transformed import TransformedEnv
 from workbench.training import statistics
 
 # Episodes in one rollout. It bounds memory, and changes no greedy result.
@@ -122,14 +126,15 @@ class Evaluation:
 
 
 def evaluate(
-    policy: Any,
-    env: Any,
+    policy: Generator,
+    env: EnvBase,
     prompts: Sequence[Any] | None = None,
     *,
     samples: int = 1,
     temperature: float | None = None,
     seed: int = 0,
     warn: bool = True,
+    like: ChatPolicy | Trainable | None = None,
 ) -> Evaluation:
     """Ask a policy held-out prompts, in the training env and with its rewards.
 
@@ -137,23 +142,24 @@ def evaluate(
     such term, if its whole reward is. The policy and the env are left as they were.
 
     Args:
-        policy: The policy to ask.
+        policy: The policy to ask, or any ``Generator``.
         env: A ``ChatEnv`` with rewards.
         prompts: The held-out rows, which are checked against the env's. By default, the env's own.
         samples: Replies to each prompt, for pass@k.
         temperature: By default 0 (greedy) for one sample, and the policy's own for more.
         seed: Seeds the sampling.
         warn: Warn about prompts that occur in training, and rewards that are not right or wrong.
+        like: For a generator that is no ``ChatPolicy``, the policy whose settings it has.
     """
-    if not hasattr(env, "without_shaping"):
+    if not isinstance(env, TransformedEnv):
         raise ValueError("This env gives no reward. Use env.append_transform(wb.Reward(function)).")
     held_out = env.without_shaping().with_prompts(
         env.prompts if prompts is None else prompts, samples
     )
-    held_out.bind(policy)
     rows = list(held_out.prompts)
     if temperature is None:
-        temperature = 0.0 if samples == 1 else policy.temperature
+        own: Any = policy if like is None or isinstance(policy, ChatPolicy) else like
+        temperature = 0.0 if samples == 1 else getattr(own, "temperature", 1.0)
     if warn and prompts is not None:
         asked = set(map(_key, rows))
         if seen := asked.intersection(map(_key, env.prompts)):
@@ -164,10 +170,15 @@ def evaluate(
             )
 
     scores, rewards, replies = [], [], []
-    with _borrowed(policy, env, temperature, seed):
+    sampling = Sampling(temperature, torch.Generator().manual_seed(seed))
+    with sampling_with(policy, sampling, like) as asked_policy, ExitStack() as afterwards:
+        held_out.bind(asked_policy)
+        # Evaluating must not change what training goes on to sample.
+        afterwards.callback(random_state.restore_globals, random_state.global_states())
+        afterwards.callback(env.load_state_dict, env.state_dict())
         for start in range(0, len(rows), size := max(1, _BATCH // samples)):
             part = held_out.with_prompts(rows[start : start + size], group_size=samples)
-            batch = episodes(part.rollout(policy=policy))
+            batch = episodes(part.rollout(policy=asked_policy))
             scores.append(batch.get(("rewards", "correct"), batch["reward"]))
             rewards.append(batch["reward"])
             replies += values(batch, "response")
@@ -184,20 +195,6 @@ def evaluate(
     correct = (score >= 1).float().masked_fill(score.isnan(), torch.nan)
     grouped = [replies[start : start + samples] for start in range(0, len(replies), samples)]
     return Evaluation(rows, grouped, correct, float(torch.cat(rewards).nanmean()))
-
-
-@contextmanager
-def _borrowed(policy: Any, env: Any, temperature: float, seed: int) -> Iterator[None]:
-    """Evaluating must not change what training goes on to sample."""
-    kept, state = (policy.temperature, getattr(policy, "generator", None)), env.state_dict()
-    policy.temperature, policy.generator = temperature, torch.Generator().manual_seed(seed)
-    states = random_state.global_states()
-    try:
-        yield
-    finally:
-        policy.temperature, policy.generator = kept
-        env.load_state_dict(state)
-        random_state.restore_globals(states)
 
 
 def _question(row: Any) -> str:

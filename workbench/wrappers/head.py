@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from workbench.wrappers.tree.shortcuts import gradient
-
 # Logits that the plain form holds at once.
 _CHUNK = 2**23
 
@@ -67,6 +65,12 @@ def fused(
     with ``direct``, straight into ``weight.grad``.
     """
     return _FusedHead.apply(hidden / temperature, weight, rows, tokens, direct)[:, None]
+
+
+def gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 class _FusedHead(torch.autograd.Function):

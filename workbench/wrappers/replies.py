@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from workbench.chat.policy import Sample
+from workbench.chat.interfaces import Sample
 
 _BLOCK = 256
 

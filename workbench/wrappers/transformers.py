@@ -3,22 +3,28 @@
 import copy
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from workbench.chat.policy import ChatPolicy, Sample
-from workbench.distributed import ranks
+from workbench._base.arguments import as_count
+from workbench.chat import interfaces
+from workbench.chat.interfaces import Bucket, Probe, Sample, Sampling
+from workbench.chat.policy import ChatPolicy
+from workbench.distributed import ranks, sync
+from workbench.distributed.shards import Shards, check_same
 from workbench.wrappers import inputs, loading, probe, threads
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree import shortcuts
 from workbench.wrappers.tree.decoding import TreeDecoder
-from workbench.wrappers.tree.model import TreeModel, micro_batches
+from workbench.wrappers.tree.model import TreeModel, depth_first, micro_batches
 from workbench.wrappers.view import causal_lm, checkpoint_layers, fingerprint, frozen
 
 logger = logging.getLogger("workbench")
@@ -64,21 +70,18 @@ class TransformersWrapper(ChatPolicy):
             raise ValueError(f"path must be 'auto', 'tree' or 'padded', not {path!r}.")
         if token_budget is None:
             token_budget = 1024 if next(model.parameters()).is_cpu else 8192
-        if min(token_budget, cache_tokens) < 1:
-            raise ValueError(
-                f"token_budget and cache_tokens must be positive, not {token_budget} and "
-                f"{cache_tokens}."
-            )
+        self.token_budget = as_count(token_budget, "token_budget")
+        self.cache_tokens = as_count(cache_tokens, "cache_tokens")
         tokenizer = inputs.chat_format(tokenizer, model, options)
         threads.keep_to_quota()
         super().__init__(tokenizer, context_length=probe.context_length(model), **options)
         self.model = model
-        self.token_budget = token_budget
-        self.cache_tokens = cache_tokens
         self.autocast = autocast
         self.gradient_checkpointing = gradient_checkpointing
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.tokens_computed = 0
+        self._shards: Shards | None = None  # Set by `shard`.
+        self._awaited: dict[str, Tensor] | None = None  # The weights that a push has yet to bring.
         self._tape: shortcuts.Tape | None = None
         self._quick: dict[int, shortcuts.Pass] = {}  # By thread.
         self._sessions: dict[int, tuple[TreeDecoder, Tensor] | None] = {}  # By thread.
@@ -139,24 +142,46 @@ class TransformersWrapper(ChatPolicy):
 
     def reference(self) -> Self:
         """A frozen copy, for a KL term. With LoRA it shares the base model's memory."""
-        twin = copy.copy(self)
-        twin.model, twin.generator, twin._sessions = frozen(self.model), None, {}
-        twin._tape, twin._quick = None, {}
+        if self._shards is None:
+            return self._twin(frozen(self.model))
+        twin = self._twin(self._shards.gather("cpu").requires_grad_(False))
+        twin._shards = Shards(twin, self.device.type)
         return twin
 
-    @torch.no_grad()
-    def sync(self, source: "TransformersWrapper") -> None:
-        """Take on the weights and the version of a policy with the same architecture."""
-        own, theirs = self.model.state_dict(), source.model.state_dict(keep_vars=True)
-        if {k: w.shape for k, w in own.items()} != {k: w.shape for k, w in theirs.items()}:
-            raise ValueError("The two models differ in their layers. Load both in the same way.")
-        for name, weight in theirs.items():
-            own[name].copy_(ranks.whole(weight))
+    def sync(self, source: interfaces.Trainable) -> None:
+        """Take on the weights and the version of a policy with the same layers and adapters."""
+        sync.copy_state(source.model.state_dict(keep_vars=True), self.model)
         self.version = source.version
+
+    def load_weights(self, bucket: Bucket) -> None:
+        """Copy some of a policy's weights, with its adapters merged, into the model."""
+        if self._awaited is None or any(name not in self._awaited for name, _ in bucket):
+            if self._shards or getattr(self.model, "peft_config", None):
+                raise ValueError(
+                    "A sampler that has adapters or is sharded cannot take merged weights. Leave "
+                    "lora and wb.shard out where the sampler is made."
+                )
+            self._awaited = dict(sync.weights(self.model))  # A new push begins.
+        sync.copy_weights(bucket, self._awaited)
+
+    def finish_sync(self, expected: Probe, version: int) -> float:
+        """Check the weights that were loaded. Returns the largest gap from ``expected``."""
+        missing, self._awaited = self._awaited, None
+        if missing:
+            raise sync.other_model(f"has a weight that the policy lacks, {min(missing)}")
+        own = sync.probe(self)
+        gap = float((own.log_probs - expected.log_probs).abs().max())
+        if not gap <= (1e-3 if own.exact and expected.exact else 0.5):
+            raise sync.other_model(f"gives log-probs up to {gap:.2g} away with the same weights")
+        self.version = version
+        return gap
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model, or its adapters, and the tokenizer, as ``save_pretrained`` does."""
-        loading.save(self.model, self.tokenizer, folder)
+        if (shards := self._shards) is None:
+            loading.save(self.model, self.tokenizer, folder)
+        else:
+            ranks.on_first_rank(lambda: loading.save(shards.gather("cpu"), self.tokenizer, folder))
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -170,10 +195,22 @@ class TransformersWrapper(ChatPolicy):
             if outermost:
                 del self._sessions[thread]
 
-    def _keep_activations(self) -> None:
-        """Have rollouts keep what training can use again: two token budgets' worth."""
-        if self._tape is None and self._takes_shortcuts() and not self.gradient_checkpointing:
-            self._tape = shortcuts.Tape(2 * self.token_budget)
+    @contextmanager
+    def reusing_activations(self) -> Iterator[None]:
+        """A block in which rollouts on a CPU keep activations for the next training pass.
+
+        They keep two token budgets' worth, and the process holds on to the memory that training
+        frees. Both are released when the outermost block ends.
+        """
+        if self._tape or self.gradient_checkpointing or not self._takes_shortcuts():
+            yield
+            return
+        tape = self._tape = shortcuts.Tape(2 * self.token_budget)
+        try:
+            yield
+        finally:
+            self._tape = None
+            tape.release()
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -192,23 +229,16 @@ class TransformersWrapper(ChatPolicy):
         finally:
             self._quick.pop(threading.get_ident(), None)
 
-    @torch.no_grad()
-    def sample(self, prompts: Sequence[Tensor], max_new_tokens: Sequence[int]) -> list[Sample]:
+    def sample(
+        self,
+        prompts: Sequence[Tensor],
+        max_new_tokens: Sequence[int],
+        sampling: Sampling | None = None,
+    ) -> list[Sample]:
         """A reply to each prompt, up to and with its stop token. Temperature 0 is greedy."""
-        prompts = self._checked(prompts, max_new_tokens)
-        replies = Replies(max_new_tokens, self.format.stop_ids, self.temperature, self.generator)
-        with self._precision():
-            if self.path == "tree":
-                self.tokens_computed += self._decoder().decode(prompts, replies)
-            else:
-                padded = PaddedModel(self.model)
-                decode = padded.decode if self.route.cached else padded.decode_uncached
-                budget = self.cache_tokens if self.route.cached else self.token_budget
-                lengths = [len(prompt) for prompt in prompts]
-                for rows in padded_batches(lengths, budget, max_new_tokens, self.context_length):
-                    rows = [row for row in rows if replies.remaining(row)]
-                    self.tokens_computed += decode(prompts, replies, rows) if rows else 0
-        return replies.samples()
+        sampling = sampling or Sampling(self.temperature, self.generator)
+        sample = self._sample_on_ranks if self._shards else self._sample_here
+        return sample(self._checked(prompts, max_new_tokens), list(max_new_tokens), sampling)
 
     def log_probs(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor], *, temperature: float | None = None
@@ -224,10 +254,12 @@ class TransformersWrapper(ChatPolicy):
         return [row[:, 0] for row in rows], [row[:, 1] for row in rows]
 
     def micro_batches(self, tokens: Sequence[Tensor]) -> list[list[int]]:
-        """Row numbers in batches that keep to the token budget."""
-        if self.path == "tree":
-            return micro_batches(tokens, self.token_budget)
-        return padded_batches([len(row) for row in tokens], self.token_budget)
+        """Row numbers in batches that keep to the token budget on each rank."""
+        parts, size = self._passes(tokens), ranks.count() if self._shards else 1
+        return [
+            [row for part in parts[start : start + size] for row in part]
+            for start in range(0, len(parts), size)
+        ]
 
     def __repr__(self) -> str:
         return (
@@ -235,6 +267,36 @@ class TransformersWrapper(ChatPolicy):
             f"device={str(self.device)!r}, temperature={self.temperature}, "
             f"max_new_tokens={self.max_new_tokens})"
         )
+
+    @torch.no_grad()
+    def _sample_here(
+        self, prompts: list[Tensor], limits: list[int], sampling: Sampling
+    ) -> list[Sample]:
+        replies = Replies(limits, self.format.stop_ids, sampling.temperature, sampling.generator)
+        with self._precision():
+            if self.path == "tree":
+                self.tokens_computed += self._decoder(sampling).decode(prompts, replies)
+            else:
+                padded = PaddedModel(self.model)
+                decode = padded.decode if self.route.cached else padded.decode_uncached
+                budget = self.cache_tokens if self.route.cached else self.token_budget
+                lengths = [len(prompt) for prompt in prompts]
+                for rows in padded_batches(lengths, budget, limits, self.context_length):
+                    rows = [row for row in rows if replies.remaining(row)]
+                    self.tokens_computed += decode(prompts, replies, rows) if rows else 0
+        return replies.samples()
+
+    @ranks.collective
+    def _sample_on_ranks(
+        self, prompts: list[Tensor], limits: list[int], sampling: Sampling
+    ) -> list[Sample]:
+        assert self._shards
+        check_same(prompts)
+        local = self._twin(self._shards.gather(self.device, self.autocast))
+        sample = partial(local._sample_here, prompts, sampling=sampling)
+        samples = self._shards.sample(sample, depth_first(prompts), limits)
+        self.tokens_computed = local.tokens_computed
+        return samples
 
     def _score(
         self,
@@ -246,6 +308,30 @@ class TransformersWrapper(ChatPolicy):
         tokens = self._checked(tokens, [0] * len(tokens))
         masks = inputs.mask_rows(masks, tokens)
         temperature = (self.temperature if temperature is None else temperature) or 1.0
+        score = self._score_on_ranks if self._shards else self._score_here
+        return score(tokens, masks, temperature, entropy)
+
+    @ranks.collective
+    def _score_on_ranks(
+        self, tokens: list[Tensor], masks: list[Tensor], temperature: float, entropy: bool
+    ) -> list[Tensor]:
+        assert self._shards
+        check_same([*tokens, *masks])
+        local = self._twin(self.model)
+        local.token_budget = sys.maxsize  # A part is one pass, as it is on every other rank.
+        live = [row for row, mask in enumerate(masks) if mask.any()]
+        scores = self._shards.score(
+            partial(local._score_here, temperature=temperature, entropy=entropy),
+            list(zip(tokens, masks, strict=True)),
+            [[live[i] for i in part] for part in self._passes([tokens[row] for row in live])],
+            torch.zeros(sum(map(len, tokens)), 1 + entropy, device=self.device),
+        )
+        self.tokens_computed = local.tokens_computed
+        return scores
+
+    def _score_here(
+        self, tokens: Sequence[Tensor], masks: Sequence[Tensor], temperature: float, entropy: bool
+    ) -> list[Tensor]:
         quick = self._quick.get(threading.get_ident()) if torch.is_grad_enabled() else None
         options = {} if quick is None else {"quick": quick}
         out = [torch.zeros(len(row), 1 + entropy, device=self.device) for row in tokens]
@@ -275,13 +361,25 @@ class TransformersWrapper(ChatPolicy):
                 out[row] = out[row].to(part).index_copy(0, places[row].to(part.device), part)
         return out
 
-    def _decoder(self) -> TreeDecoder:
+    def _passes(self, tokens: Sequence[Tensor]) -> list[list[int]]:
+        if self.path == "tree":
+            return micro_batches(tokens, self.token_budget)
+        return padded_batches([len(row) for row in tokens], self.token_budget)
+
+    def _twin(self, model: torch.nn.Module) -> Self:
+        """An unsharded policy with these settings and another model."""
+        twin = copy.copy(self)
+        twin.model, twin.generator, twin._shards, twin._awaited = model, None, None, None
+        twin._tape, twin._quick, twin._sessions = None, {}, {}
+        return twin
+
+    def _decoder(self, sampling: Sampling) -> TreeDecoder:
         thread = threading.get_ident()
         kept = self._sessions.get(thread)
         weights = fingerprint(self.model) if thread in self._sessions else None
         if kept is not None and weights is not None and torch.equal(kept[1], weights):
             return kept[0]
-        tape = self._own_tape() if weights is not None and self.temperature else None
+        tape = self._own_tape() if weights is not None and sampling.temperature else None
         decoder = TreeDecoder(
             self.model,
             linear_head=self.route.linear_head,

@@ -1,5 +1,8 @@
 """A training pass that reads back the sampling pass's activations gives the plain gradient."""
 
+import copy
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -33,21 +36,29 @@ def assert_plain_gradient(loss, batch):
     return report
 
 
-def reinforce(policy):
+@pytest.fixture
+def reinforce():
+    """Makes a loss whose policy reuses activations until the test ends."""
     objective = wb.Objective(
         surrogate=wb.surrogates.reinforce, aggregation=wb.aggregations.by_token
     )
-    return wb.GRPOLoss(policy, objective)
+
+    def make(policy):
+        blocks.enter_context(policy.reusing_activations())
+        return wb.GRPOLoss(policy, objective)
+
+    with ExitStack() as blocks:
+        yield make
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "opt", "falcon", "gemma2"])
 @pytest.mark.parametrize("budget", [40, 1024])  # The first holds only a part of the tree.
-def test_the_gradient_is_the_plain_one(family, budget):
+def test_the_gradient_is_the_plain_one(reinforce, family, budget):
     loss = reinforce(tiny_policy(family, token_budget=budget))
     assert assert_plain_gradient(loss, sample(loss.policy))["logprob_gap"] < 1e-4
 
 
-def test_with_adapters_and_many_turns():
+def test_with_adapters_and_many_turns(reinforce):
     model = with_lora(tiny_model(), 4, 0).eval()
     for name, weight in model.named_parameters():
         if "lora_B" in name:
@@ -57,7 +68,7 @@ def test_with_adapters_and_many_turns():
 
 
 @pytest.mark.parametrize("between", ["update", "rollout", "small cache"])
-def test_activations_of_other_weights_or_another_tree_are_not_used(between):
+def test_activations_of_other_weights_or_another_tree_are_not_used(reinforce, between):
     loss = reinforce(tiny_policy(cache_tokens=60 if between == "small cache" else 1000))
     batch = sample(loss.policy)
     if between == "update":
@@ -67,20 +78,29 @@ def test_activations_of_other_weights_or_another_tree_are_not_used(between):
     assert_plain_gradient(loss, batch)
 
 
-def test_reading_back_saves_arithmetic():
-    def flops(loss):
-        batch = sample(loss.policy)
+def test_reading_back_saves_arithmetic_until_the_outermost_block_ends():
+    def flops(policy):
+        policy.generator.manual_seed(0)
+        batch = sample(policy)
         with FlopCounterMode(display=False) as counter:
-            loss.backward(batch)
+            wb.GRPOLoss(policy).backward(batch)
         return counter.get_total_flops()
 
-    plain = reinforce(tiny_policy())
-    plain.policy._tape = None
-    assert flops(reinforce(tiny_policy())) < 0.85 * flops(plain)
+    policy = tiny_policy()
+    plain = flops(policy)
+    with policy.reusing_activations():
+        with policy.reusing_activations():
+            tape = policy._tape
+        assert flops(policy) < 0.85 * plain
+        assert flops(copy.deepcopy(policy)) == plain
+    assert tape._heap is None and not tape._stores  # Without waiting for the garbage collector.
+    assert flops(policy) == plain
 
 
 @pytest.mark.parametrize("behind_old_rows", [False, True])
-def test_a_model_that_sampled_differently_shows_in_the_gap_and_not_in_the_gradient(behind_old_rows):
+def test_a_model_that_sampled_differently_shows_in_the_gap_and_not_in_the_gradient(
+    reinforce, behind_old_rows
+):
     loss = reinforce(tiny_policy(token_budget=150))
     old = sample(loss.policy, system="!")  # These sort first, and fill the first micro-batch.
     loss.policy.version += 1
@@ -91,7 +111,7 @@ def test_a_model_that_sampled_differently_shows_in_the_gap_and_not_in_the_gradie
     assert assert_plain_gradient(loss, batch)["logprob_gap"] > 0.05
 
 
-def test_a_rollout_from_inference_mode_trains():
+def test_a_rollout_from_inference_mode_trains(reinforce):
     loss = reinforce(tiny_policy())
     with torch.inference_mode():
         batch = sample(loss.policy)
@@ -99,7 +119,7 @@ def test_a_rollout_from_inference_mode_trains():
     assert_plain_gradient(loss, sample(loss.policy))
 
 
-def test_a_gradient_hook_still_runs():
+def test_a_gradient_hook_still_runs(reinforce):
     loss = reinforce(tiny_policy())
     weight = loss.policy.model.model.layers[0].mlp.up_proj.weight
     weight.register_hook(torch.zeros_like)

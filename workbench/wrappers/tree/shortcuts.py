@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
+from workbench.wrappers.head import gradient
 from workbench.wrappers.tree import heap
 
 
@@ -29,7 +30,11 @@ class Tape:
         self.begin(PrefixTree())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tape, (self.capacity,)  # A copy of the policy starts with an empty one.
+        return type(None), ()  # A copy of the policy is outside the block that keeps this tape.
+
+    def release(self) -> None:
+        """Free the memory now. Views refer to the tape until the garbage collector finds them."""
+        self.capacity, self._stores, self._heap = 0, {}, None
 
     def begin(self, tree: PrefixTree) -> None:
         self._tree, self._span = tree, (0, 0)
@@ -125,12 +130,6 @@ def can_add_to(weight: Tensor) -> bool:
         and weight.dtype == torch.float32
         and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
     )
-
-
-def gradient(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
 
 
 def _plain(trunk: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:

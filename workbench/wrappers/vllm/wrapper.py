@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from workbench.chat.policy import ChatPolicy, Sample
+from workbench.chat.interfaces import Bucket, Probe, Sample, Sampling, Trainable
+from workbench.chat.policy import ChatPolicy
 from workbench.distributed import sync
-from workbench.distributed.sync import Bucket, Probe
 from workbench.wrappers import inputs, probe
 from workbench.wrappers.vllm.engine import Engine, LocalEngine, Request
 from workbench.wrappers.vllm.server import ServerEngine
@@ -107,15 +107,21 @@ class vLLMWrapper(ChatPolicy):
     def tokenizer(self) -> Any:
         return self.format.tokenizer
 
-    def sample(self, prompts: Sequence[Tensor], max_new_tokens: Sequence[int]) -> list[Sample]:
+    def sample(
+        self,
+        prompts: Sequence[Tensor],
+        max_new_tokens: Sequence[int],
+        sampling: Sampling | None = None,
+    ) -> list[Sample]:
         """A reply to each prompt, up to and with its stop token. Temperature 0 is greedy."""
         prompts = inputs.token_rows(prompts, max_new_tokens, self._words, self.context_length)
+        sampling = sampling or Sampling(self.temperature, self.generator)
         stops = self.format.stop_ids
         # Only the format's stop ids end a reply, not those that the engine finds for itself.
         fields = {"ignore_eos": True, "stop_token_ids": sorted(stops), "logprobs": 0}
         seeds = [0] * len(prompts)
-        if temperature := _allowed(self.temperature):
-            seeds = torch.randint(2**62, (len(prompts),), generator=self.generator).tolist()
+        if temperature := _allowed(sampling.temperature):
+            seeds = torch.randint(2**62, (len(prompts),), generator=sampling.generator).tolist()
         requests = [
             (prompt.tolist(), fields | {"temperature": temperature, "max_tokens": n, "seed": seed})
             for prompt, n, seed in zip(prompts, max_new_tokens, seeds, strict=True)
@@ -148,16 +154,10 @@ class vLLMWrapper(ChatPolicy):
         temperature = _allowed(self.temperature if temperature is None else temperature) or 1.0
         return _score(self._complete, tokens, masks, temperature)
 
-    def sync(self, source: Any) -> float:
-        """Take on a ``TransformersWrapper``'s weights and version. Returns ``finish_sync``'s gap.
-
-        LoRA is merged on the way, and a sharded model is gathered a bucket at a time.
-        """
+    def sync(self, source: Trainable) -> float:
+        """Take on a policy's weights, LoRA merged, and its version. Returns the log-prob gap."""
         try:
-            for bucket in sync.buckets(source.model, self.bucket_bytes):
-                self.load_weights(bucket)
-                bucket.clear()
-            return self.finish_sync(sync.probe(source), source.version)
+            return sync.send_weights(source, self, self.bucket_bytes)
         finally:
             self._discard()
 
