@@ -19,7 +19,7 @@ import torch
 import workbench as wb
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
-DQN_STEPS, SAC_STEPS, OFFLINE_UPDATES = (1_500, 800, 50) if SHORT else (12_000, 2_400, 2_000)
+DQN_STEPS, SAC_STEPS, OFFLINE_UPDATES = (1_500, 800, 48) if SHORT else (12_000, 2_400, 2_000)
 plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
 
 # %% [markdown]
@@ -218,19 +218,52 @@ likelihood = cloning.policy.distribution(batch["observation"]).log_prob(batch["a
 torch.testing.assert_close(-likelihood.mean(), cloning(batch)["loss_actor"])
 
 # %% [markdown]
-# There is no collector in this loop. The env appears only to score the result.
+# There is no collector here, and the env appears only to score the result. So an offline method is
+# no more than a source of batches and an update, which is what `wb.Loop` trains. It is the loop
+# behind `GRPOTrainer`, and gives any algorithm a run folder, resuming, clean interrupts and a live
+# dashboard. The algorithm says what a checkpoint must hold, and the loop restores it in place.
+
+
+# %%
+class Offline:
+    def __init__(self, loss):
+        self.loss = loss
+        self.optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3, fused=True)
+
+    def update(self, batch):
+        losses = learn(self.loss, self.optimizer, batch)
+        return {name: value for name, value in losses.items() if name.startswith("loss_")}
+
+    def evaluate(self):
+        return {"return": score(self.loss.policy, "Pendulum-v1", 200)}
+
+    def state_dict(self):
+        return {"loss": self.loss, "optimizer": self.optimizer, "data": data}
+
+    def load_state_dict(self, state):
+        pass
+
+
+# %%
+runs = {}
+for name, loss in methods.items():
+    algorithm = Offline(loss)
+    loop = wb.Loop(
+        lambda step: data.sample(),
+        algorithm,
+        callbacks=[wb.Dashboard()] if name == "IQL" else [],
+        evaluate=algorithm.evaluate,
+        eval_every=OFFLINE_UPDATES // 8,
+    )
+    runs[name] = loop.train(OFFLINE_UPDATES, progress=False)
 
 # %%
 _, ax = plt.subplots(figsize=(8, 3.4), layout="constrained")
-for name, loss in methods.items():
-    optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3, fused=True)
-    curve = {0: score(loss.policy, "Pendulum-v1", 200)}
-    for update in range(1, OFFLINE_UPDATES + 1):
-        learn(loss, optimizer, data.sample())
-        if update % 250 == 0 or update == OFFLINE_UPDATES:
-            curve[update] = score(loss.policy, "Pendulum-v1", 200)
+for name, run in runs.items():
+    curve = {0: run.summary["before"]["return"]}
+    curve |= {row["step"]: row["return"] for row in run.metrics if "return" in row}
     ax.plot(list(curve), list(curve.values()), marker=".", label=name)
-    print(f"{name}: {curve[OFFLINE_UPDATES]:.0f}")
+    print(f"{name}: {run.summary['after']['return']:.0f}")
 ax.axhline(data_return, color="0.5", linestyle="--", label="the data's mean")
 ax.axhline(scores[SAC_STEPS], color="0.5", linestyle=":", label="SAC at its end")
 ax.set(xlabel="updates", ylabel="greedy return")

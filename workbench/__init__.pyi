@@ -92,6 +92,8 @@ from .training.collector import Collector as Collector
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
 from .training.loggers import TensorBoard as TensorBoard
+from .training.loop import Algorithm as Algorithm
+from .training.loop import Loop as Loop
 from .training.settings import Settings as Settings
 from .training.trainer import GRPOTrainer as GRPOTrainer
 from .transforms.actions import ActionScaling as ActionScaling

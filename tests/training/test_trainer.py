@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from scipy.stats import binomtest
 
 import workbench as wb
 from tests.tiny import tiny_policy
@@ -30,10 +31,11 @@ def test_a_step_is_the_public_pieces_in_a_row():
     reference, loss = policy.reference(), wb.GRPOLoss(policy, kl=0.1)
     optimizer = torch.optim.AdamW(policy.parameters(), 1e-2, weight_decay=0, fused=True)
     for _ in range(2):
-        batch = wb.episodes(env.rollout(policy=policy))
-        batch["advantage"] = wb.group_advantages(batch["reward"].view(4, 4)).flatten()
-        wb.score(batch, reference, "ref_log_probs")
-        loss.backward(batch)
+        with policy.reusing_activations():
+            batch = wb.episodes(env.rollout(policy=policy))
+            batch["advantage"] = wb.group_advantages(batch["reward"].view(4, 4)).flatten()
+            wb.score(batch, reference, "ref_log_probs")
+            loss.backward(batch)
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -50,9 +52,14 @@ def test_the_run_folder(tmp_path):
     assert all(0 < row["logprob_gap"] < 1e-4 for row in rows)
     assert all(row["seconds"] > row["seconds/sample"] + row["seconds/backward"] for row in rows)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert all(
-        s["low"] <= s["accuracy"] <= s["high"] for s in (summary["before"], summary["after"])
-    )
+    for when, policy in [("before", tiny_policy(max_new_tokens=4)), ("after", trainer.policy)]:
+        policy.temperature = 0
+        replies = wb.replies(wb.ChatEnv(HELD_OUT, 1, 5, shuffle=False).rollout(policy=policy))
+        right = int(sum(map(correct, replies)))
+        interval = binomtest(right, 5).proportion_ci(method="wilson")
+        got = [summary[when][key] for key in ("accuracy", "low", "high")]
+        assert got == pytest.approx([right / 5, *interval], abs=1e-6)
+        assert [example["reply"] for example in summary[when]["examples"]] == replies
 
     loaded = wb.Run.load(tmp_path)
     assert (loaded.metrics, loaded.summary, loaded.config) == (run.metrics, run.summary, run.config)

@@ -11,11 +11,11 @@ from typing import Any
 
 
 def write_json(path: Path, data: Any) -> None:
-    _write(path, json.dumps(_finite(data), indent=2) + "\n")
+    write_text(path, json.dumps(_finite(data), indent=2) + "\n")
 
 
 def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    _write(path, "".join(json.dumps(_finite(row)) + "\n" for row in rows))
+    write_text(path, "".join(json.dumps(_finite(row)) + "\n" for row in rows))
 
 
 def append_line(path: Path, row: Any) -> None:
@@ -64,7 +64,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)

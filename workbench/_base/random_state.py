@@ -2,6 +2,8 @@
 
 import base64
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,16 @@ def restore_globals(states: dict[str, Any]) -> None:
     random.setstate((version, tuple(_decode(words, "<u4").tolist()), gauss))
     kind, keys, position, has_gauss, cached = states["numpy"]
     np.random.set_state((kind, _decode(keys, "<u4"), position, has_gauss, cached))
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """A block after which the global generators are as they were before it."""
+    states = global_states()
+    try:
+        yield
+    finally:
+        restore_globals(states)
 
 
 def seed_globals(seed: int) -> None:

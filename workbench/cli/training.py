@@ -144,7 +144,7 @@ def _claim(out: Path | None, name: str, resume: bool) -> Path:
 
 
 def _new_folder(out: Path | None, name: str, resume: bool) -> Path:
-    from workbench.runs.provenance import claim
+    from workbench.runs.folder import claim
 
     if out is None and resume:
         raise ValueError("--resume needs --out, the folder of the run to continue.")
@@ -160,8 +160,8 @@ def _new_folder(out: Path | None, name: str, resume: bool) -> Path:
 
 
 def _run(
-    policy: Any,
-    env: Any,
+    policy: "wb.TransformersWrapper",
+    env: "wb.EnvBase",
     objective: str,
     settings: Settings,
     steps: int,
@@ -175,10 +175,10 @@ def _run(
     try:
         run = trainer.train(steps)
     except BaseException:
-        from workbench.runs.checkpoints import latest
+        from workbench.runs.folder import latest_checkpoint
 
         if (done := len(trainer.run.metrics)) and not ranks.rank():
-            saved = latest(options["out"])
+            saved = latest_checkpoint(options["out"])
             start = f"go on from {saved.name}" if saved else "start again: there is no checkpoint"
             print(
                 f"Stopped after step {done}. {trainer.run.path} has the metrics and the model so "

@@ -1,23 +1,58 @@
 """GRPO in which workers sample the next batch while this process trains on the last."""
 
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 from tensordict import TensorDict
 
 from workbench._base import files
 from workbench._base.arguments import as_count
-from workbench.buffers.ragged_storage import RaggedTokenStorage
-from workbench.buffers.replay_buffer import ReplayBuffer
+from workbench.chat.interfaces import Generator
 from workbench.cluster.workers import RolloutWorkers
 from workbench.distributed import ranks
+from workbench.envs.base import EnvBase
 from workbench.objectives.presets import Objective
-from workbench.runs import checkpoints
-from workbench.runs.run import Run
+from workbench.runs import metrics
+from workbench.runs.folder import latest_checkpoint
+from workbench.runs.run import Run, load_batch, save_batch
+from workbench.training.rollouts import Rollouts
 from workbench.training.trainer import GRPOTrainer
+from workbench.wrappers.transformers import TransformersWrapper
 
 logger = logging.getLogger("workbench")
+
+
+class WorkerRollouts(Rollouts):
+    """A source whose episodes come from Ray workers. The policy itself only evaluates."""
+
+    def __init__(
+        self,
+        workers: RolloutWorkers,
+        policy: TransformersWrapper,
+        max_staleness: int,
+        seed: int,
+        resample: int,
+    ) -> None:
+        super().__init__(workers.env, policy, policy, seed, resample)
+        self.workers, self._restarts = workers, workers.restarts
+        self.terms = {"max_staleness": max_staleness, "seed": seed}
+        self._metrics: dict[str, Any] = {}
+
+    def __call__(self, step: int) -> TensorDict:
+        batch = super().__call__(step)
+        before, self._restarts = self._restarts, self.workers.restarts
+        self._metrics = {
+            "staleness": metrics.staleness(batch, self.policy),
+            "restarts": self._restarts - before,
+            "seconds_in_worker": float(batch.pop("worker_seconds").max()),
+        }
+        return batch
+
+    def draw(self) -> TensorDict:
+        return self.workers.collect(self.policy, **self.terms)
+
+    def after_update(self) -> dict[str, Any]:
+        return self._metrics
 
 
 class AsyncGRPOTrainer(GRPOTrainer):
@@ -35,9 +70,11 @@ class AsyncGRPOTrainer(GRPOTrainer):
         **options: As for ``GRPOTrainer``. ``importance_cap`` is 2 by default.
     """
 
+    source: WorkerRollouts
+
     def __init__(
         self,
-        policy: Any,
+        policy: TransformersWrapper,
         workers: RolloutWorkers,
         objective: Objective | str = "grpo",
         *,
@@ -60,7 +97,6 @@ class AsyncGRPOTrainer(GRPOTrainer):
             options["importance_cap"] = 2.0
         super().__init__(policy, workers.env, objective, **options)
         self.run.config |= {"workers": workers.count, "max_staleness": self.max_staleness}
-        self._restarts = workers.restarts
         self.callbacks.append(self._after_step)
         self._load_ahead()
 
@@ -70,58 +106,36 @@ class AsyncGRPOTrainer(GRPOTrainer):
         self._save_ahead()
         return run
 
-    @property
-    def _terms(self) -> dict[str, int]:
-        return {"max_staleness": self.max_staleness, "seed": self.settings.seed}
-
-    def _rollout(self) -> TensorDict:
-        return self.workers.collect(self.policy, **self._terms)
-
-    def _describe(self, sampled: TensorDict) -> dict[str, Any]:
-        before, self._restarts = self._restarts, self.workers.restarts
-        return super()._describe(sampled) | {
-            "staleness": self._staleness(sampled),
-            "restarts": self._restarts - before,
-            "seconds_in_worker": float(sampled.pop("worker_seconds").max()),
-        }
-
-    def _logprob_gap(self, sampled: TensorDict) -> float:
-        if sampled["policy_version"][0] == self.policy.version:
-            return super()._logprob_gap(sampled)
-        return float(sampled["probe_gap"].max())  # The weights that sampled it are gone.
-
-    def _minibatches(self, batch: TensorDict) -> Iterator[TensorDict]:
-        if self.buffer is not None:  # max_age counts from a batch's arrival.
-            sampler: Any = self.buffer.sampler
-            sampler.max_age = self.settings.max_age + self._staleness(batch)
-        return super()._minibatches(batch)
-
-    def _staleness(self, batch: TensorDict) -> int:
-        return self.policy.version - int(batch["policy_version"].min())
+    def make_source(
+        self,
+        env: EnvBase,
+        policy: TransformersWrapper,
+        sampler: Generator,
+        seed: int,
+        resample: int,
+    ) -> Rollouts:
+        return WorkerRollouts(self.workers, policy, self.max_staleness, seed, resample)
 
     def _after_step(self, run: Run) -> None:
-        if len(run.metrics) % self.settings.checkpoint_every == 0:
+        if len(run.metrics) % self.checkpoint_every == 0:
             self._save_ahead()
 
     def _save_ahead(self) -> None:
         """Add the batches under way to the checkpoint, which is whole without them."""
-        folder = self.run.path and checkpoints.latest(self.run.path)
+        folder = self.run.path and latest_checkpoint(self.run.path)
         if not folder or not self.max_staleness or (folder / "ahead").exists():
             return
         try:
             batches = self.workers.ahead()
             with files.replacing(folder / "ahead") as draft:
                 for number, batch in enumerate(batches):
-                    buffer = ReplayBuffer(RaggedTokenStorage(len(batch)), seed=0)
-                    buffer.extend(batch)
-                    buffer.save(draft / str(number))
+                    save_batch(batch, draft / str(number))
         except Exception as error:
             logger.warning(f"A resumed run will sample the batches under way again: {error}")
 
     def _load_ahead(self) -> None:
-        folder = self.run.metrics and self.run.path and checkpoints.latest(self.run.path)
-        size = self.env.prompts_per_batch * self.env.group_size
+        folder = self.run.metrics and self.run.path and latest_checkpoint(self.run.path)
         batches: list[TensorDict] = []
         while folder and (saved := folder / "ahead" / str(len(batches))).is_dir():
-            batches.append(ReplayBuffer(RaggedTokenStorage(size), seed=0).load(saved)[:])
-        self.workers.put_back(batches, self.policy, **self._terms)
+            batches.append(load_batch(saved, self.source.size))
+        self.workers.put_back(batches, self.policy, **self.source.terms)

@@ -32,7 +32,9 @@ def diagnose(
     metrics: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], config: Mapping[str, Any]
 ) -> Diagnosis:
     faults = list(_gap(metrics, config))
-    if metrics and all(row["reward"] is None for row in metrics[-WINDOW:]):
+    if not metrics or "no_spread" not in metrics[0]:  # The other faults are those of groups.
+        return Diagnosis(faults)
+    if all(row["reward"] is None for row in metrics[-WINDOW:]):
         advice = "See why the reward function returns None."
         faults.append(
             Fault("not scored", "No recent episode was scored, so none is trained.", advice)

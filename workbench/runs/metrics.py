@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from workbench.chat.interfaces import Trainable
 from workbench.chat.ragged import values
 from workbench.objectives.advantages import group_advantages, mean_only
 from workbench.objectives.kl import k3
@@ -18,8 +19,11 @@ from workbench.objectives.kl import k3
 class Clock:
     """Adds up the seconds of a step's phases."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self._device = torch.device(device)
+        self.restart()
+
+    def restart(self) -> None:
         self._start = time.perf_counter()
         self._phases: dict[str, float] = {}
 
@@ -77,11 +81,19 @@ def of_updates(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def logprob_gap(batch: TensorDict, policy: Any) -> float:
-    """The largest difference between the sampling log-probs and the policy's own."""
+def logprob_gap(batch: TensorDict, policy: Trainable) -> float:
+    """The largest difference between the first episode's sampling log-probs and the policy's."""
+    if "probe_gap" in batch and batch["policy_version"][0] != policy.version:
+        return float(batch["probe_gap"].max())  # The weights that sampled the batch are gone.
+    batch = batch[:1]
     tokens, masks = values(batch, ("tokens", "full")), values(batch, ("masks", "full"))
     scored = torch.cat(policy.log_probs(tokens, masks)).cpu()
     return float((scored - torch.cat(values(batch, ("log_probs", "full")))).abs().max())
+
+
+def staleness(batch: TensorDict, policy: Trainable) -> int:
+    """By how many versions the oldest weights that sampled a batch lag behind the policy."""
+    return policy.version - int(batch["policy_version"].min())
 
 
 def _mean(numbers: Tensor) -> float | None:

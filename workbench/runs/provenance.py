@@ -1,8 +1,7 @@
-"""What a run was made from, and whether a folder may be written to or resumed."""
+"""What a run was made from, and whether another run continues it."""
 
 import hashlib
 import json
-import os
 import platform
 from collections.abc import Iterable, Mapping
 from importlib import metadata
@@ -11,10 +10,14 @@ from typing import Any
 
 import torch
 
-import workbench
+from workbench.chat.format import ChatFormat
+from workbench.chat.interfaces import Trainable
 from workbench.distributed import ranks
+from workbench.envs.base import EnvBase
+from workbench.envs.chat.env import chat_env
+from workbench.envs.graph.terms import RewardTerm
+from workbench.wrappers.transformers import TransformersWrapper
 
-RUN_FILES = ("config.json", "metrics.jsonl", "summary.json", "model", "checkpoints", "rollouts")
 # These may change on resuming: none alters what is being trained, or on what.
 _FREE = {
     *("format", "steps", "eval_every", "checkpoint_every", "model", "versions", "device"),
@@ -28,67 +31,49 @@ _MEANING = {
 }
 
 
-def claim(out: str | os.PathLike[str], resume: bool) -> Path:
-    """The folder for a run, made if need be. Raises if a run in it would be overwritten."""
-    path = Path(out).expanduser()
-    if resume and not path.is_dir():
-        raise FileNotFoundError(f"There is no run folder {path} to resume. Check the path.")
-    found = [name for name in RUN_FILES if (path / name).exists()]
-    if found and not (resume and "config.json" in found):
-        raise FileExistsError(
-            f"{path} already holds a run ({found[0]}). Choose another folder"
-            + ("." if resume else ", or continue that run with --resume (resume=True).")
-        )
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OSError(
-            f"{path} cannot be made a folder: {error.strerror}. Choose another."
-        ) from None
-    if not os.access(path, os.W_OK):
-        raise PermissionError(f"{path} cannot be written to. Choose another folder.")
-    return path
-
-
-def precision(policy: Any) -> str:
+def precision(policy: Trainable) -> str:
     return str(policy.autocast or next(policy.model.parameters()).dtype).removeprefix("torch.")
 
 
-def describe(
-    policy: Any, sampler: Any, env: Any, eval_prompts: Any, digests: bool
-) -> dict[str, Any]:
-    """A run's record of its policy, data and machine."""
-    transforms = getattr(env, "transforms", ())
+def of_policy(policy: TransformersWrapper, digests: bool) -> dict[str, Any]:
+    """A run's record of its policy and its machine."""
+    packages = ("workbench", "torch", "tensordict", "transformers")
     config = {
         "model": policy.model.config.name_or_path,
         "trained_parameters": sum(weight.numel() for weight in policy.parameters()),
         "precision": precision(policy),
         "temperature": policy.temperature,
-        "max_new_tokens": sampler.max_new_tokens,
-        "sampler": type(sampler).__name__,
-        "prompts": env.prompts_per_batch,
-        "group_size": env.group_size,
-        **{
-            key: getattr(env, key) for key in ("system", "shuffle", "max_turns", "max_total_tokens")
-        },
-        "tools": [schema["function"]["name"] for schema in env.tools.schemas],
         "lora": _adapters(policy.model),
-        "rewards": {n: w for t in transforms for n, w in getattr(t, "weights", {}).items()},
         "path": policy.path,
         "token_budget": policy.token_budget,
         "device": str(policy.device),
         "threads": torch.get_num_threads(),
         "ranks": ranks.count(),
-        "versions": {
-            "workbench": vars(workbench)["__version__"],
-            "python": platform.python_version(),
-        }
-        | {name: metadata.version(name) for name in ("torch", "tensordict", "transformers")},
+        "versions": {"python": platform.python_version()}
+        | {name: metadata.version(name) for name in packages},
     }
     if digests:
         config["model_digest"] = _model_digest(policy.model)
         config["template_digest"] = format_digest(policy.format)
-        config["data_digest"] = rows_digest(env.prompts)
+    return config
+
+
+def of_env(env: EnvBase, eval_prompts: Any, digests: bool) -> dict[str, Any]:
+    """A run's record of its env and its data."""
+    base = chat_env(env)
+    terms = [t for t in env.transforms if isinstance(t, RewardTerm)]
+    config = {
+        "prompts": base.prompts_per_batch,
+        "group_size": base.group_size,
+        "system": base.system,
+        "shuffle": base.shuffle,
+        "max_turns": base.max_turns,
+        "max_total_tokens": base.max_total_tokens,
+        "tools": [schema["function"]["name"] for schema in base.tools.schemas],
+        "rewards": {name: weight for term in terms for name, weight in term.weights.items()},
+    }
+    if digests:
+        config["data_digest"] = rows_digest(base.prompts)
         config["eval_digest"] = eval_prompts and rows_digest(eval_prompts)
     return config
 
@@ -113,7 +98,7 @@ def _adapters(model: Any) -> str | None:
     return ", ".join(f"{key}={getattr(c, key, None)}" for c in configs for key in keys) or None
 
 
-def format_digest(format: Any) -> str:
+def format_digest(format: ChatFormat) -> str:
     settings = [format.tokenizer.chat_template, format.inline_tools, sorted(format.stop_ids)]
     return rows_digest([*settings, *sorted(format.template.arguments.items())])
 

@@ -18,7 +18,7 @@ KEPT_IN_MEMORY = 16
 
 
 class Run:
-    """What happened in a run. ``GRPOTrainer.train`` returns one, and ``Run.load`` opens one.
+    """What happened in a run. A trainer's ``train`` returns one, and ``Run.load`` opens one.
 
     Attributes:
         path: The run's folder, or ``None`` if it has none.
@@ -62,8 +62,7 @@ class Run:
             raise KeyError(f"This run has no episodes for step {step}. It has them for {steps}.")
         if self.path is None:
             return self._rollouts[step]
-        count = self.metrics[step - 1]["episodes"]
-        return ReplayBuffer(RaggedTokenStorage(count), seed=0).load(self._rollout_folder(step))[:]
+        return load_batch(self._rollout_folder(step), self.metrics[step - 1]["episodes"])
 
     def diagnose(self) -> Diagnosis:
         """Why the run is not learning, in plain words, with the evidence and a thing to try."""
@@ -77,23 +76,18 @@ class Run:
             raise ImportError("This needs pandas. Install it with: pip install pandas") from None
         return pandas.DataFrame(self.metrics or {"step": []}).set_index("step")
 
-    def record(self, metrics: dict[str, Any], episodes: TensorDict) -> None:
-        """Add a step."""
+    def record(self, metrics: dict[str, Any], episodes: TensorDict | None = None) -> None:
+        """Add a step, with its episodes if it has any."""
         step = metrics["step"]
-        metrics["episodes"] = len(episodes)
-        if self.path is None:
-            self._rollouts[step] = episodes
-            for old in sorted(self._rollouts)[1:-KEPT_IN_MEMORY]:
-                del self._rollouts[old]
-        else:
-            buffer = ReplayBuffer(RaggedTokenStorage(len(episodes)), seed=0)
-            buffer.extend(episodes)
-            try:
-                buffer.save(self._rollout_folder(step))
-            except TypeError:  # A data row may hold any Python object; the tokens still save.
-                buffer.clear()
-                buffer.extend(episodes.exclude("row"))
-                buffer.save(self._rollout_folder(step))
+        if episodes is not None:
+            metrics["episodes"] = len(episodes)
+            if self.path is not None:
+                save_batch(episodes, self._rollout_folder(step))
+            else:
+                self._rollouts[step] = episodes
+                for old in sorted(self._rollouts)[1:-KEPT_IN_MEMORY]:
+                    del self._rollouts[old]
+        if self.path is not None:
             files.append_line(self.path / "metrics.jsonl", metrics)
         self.metrics.append(metrics)
 
@@ -108,7 +102,8 @@ class Run:
         parts = [f"{len(self.metrics)} steps"]
         for when in ("before", "after"):
             if score := self.summary.get(when):
-                parts.append(f"{when} {score['accuracy']:.1%}")
+                name, value = next(iter(score.items()))
+                parts.append(f"{when} " + format(value, ".1%" if name == "accuracy" else ".3g"))
         return f"Run({', '.join(parts + ([str(self.path)] if self.path else []))})"
 
     def _repr_html_(self) -> str:
@@ -119,3 +114,19 @@ class Run:
     def _rollout_folder(self, step: int) -> Path:
         assert self.path is not None
         return self.path / "rollouts" / f"step-{step:06d}"
+
+
+def save_batch(batch: TensorDict, folder: Path) -> None:
+    """Write episodes as a saved buffer."""
+    buffer = ReplayBuffer(RaggedTokenStorage(len(batch)), seed=0)
+    buffer.extend(batch)
+    try:
+        buffer.save(folder)
+    except TypeError:
+        if "row" not in batch:
+            raise
+        save_batch(batch.exclude("row"), folder)  # A data row may hold any Python object.
+
+
+def load_batch(folder: Path, count: int) -> TensorDict:
+    return ReplayBuffer(RaggedTokenStorage(count), seed=0).load(folder)[:]

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from workbench._base.arguments import as_count
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -47,8 +49,7 @@ class Settings:
             name: 1 for name in ("eval_every", "decay_steps") if getattr(self, name) is not None
         }
         for name, least in (counts | {"seed": 0}).items():
-            if not isinstance(value := getattr(self, name), int) or value < least:
-                raise ValueError(f"{name} must be a whole number from {least}, not {value}.")
+            object.__setattr__(self, name, as_count(getattr(self, name), name, least))
         for name in ("lr", "kl", "entropy"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be 0 or more, not {value}.")

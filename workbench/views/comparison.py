@@ -72,17 +72,17 @@ def compare(
     if unknown := [key for key in keys if key not in known]:
         raise ValueError(f"No run has the metric {unknown[0]!r}. Choose from {known}.")
     differing = [key for key in _differing([flat(run.config) for run in every]) if key != "seed"]
-    rows = []
+    rows, main = [], "reward" if "reward" in known else keys[0]
     for name, group in named.items():
         row = {"experiment": name, "seeds": ", ".join(str(run.config.get("seed")) for run in group)}
         for key in differing:
             row[key] = ", ".join(dict.fromkeys(_short(flat(run.config).get(key)) for run in group))
-        rewards = [list(values_of(run, "reward").values())[-5:] for run in group]
-        row["reward, last 5 steps"] = _spread([fmean(last) for last in rewards if last], ".3g")
+        rewards = [list(values_of(run, main).values())[-5:] for run in group]
+        row[f"{main}, last 5 steps"] = _spread([fmean(last) for last in rewards if last], ".3g")
         for when in ("before", "after"):
-            if any(run.summary.get(when) for run in every):
-                scores = [run.summary[when]["accuracy"] for run in group if run.summary.get(when)]
-                row[f"accuracy {when}"] = _spread(scores, ".1%")
+            for key in dict.fromkeys(k for r in every for k in list(r.summary[when] or ())[:1]):
+                scores = [r.summary[when][key] for r in group if key in (r.summary[when] or ())]
+                row[f"{key} {when}"] = _spread(scores, ".1%" if key in SHARES else ".3g")
         rows.append(row)
     view = Comparison(_figure(named, keys), rows)
     if display:

@@ -17,7 +17,8 @@ class Dashboard:
     """A trainer callback that plots the run in the notebook as it goes.
 
     It shows reward and its terms, held-out accuracy, KL, entropy, reply length, the shares cut off,
-    clipped and with no spread, where the time goes, and what ``run.diagnose()`` finds. Steps are
+    clipped and with no spread, where the time goes, and what ``run.diagnose()`` finds. For
+    another algorithm than GRPO, it shows the metrics that ``update`` returns. Steps are
     skipped so that drawing takes about a twentieth of the time. The last one is always drawn when
     the cell ends, and is saved with the notebook. Outside a notebook it draws nothing.
 

@@ -37,7 +37,11 @@ def overview(run: "Run") -> str:
     """The headline, the plots and the diagnosis."""
     first, *rest = headline(run)
     facts = "".join(f"<span>{escape(fact)}</span>" for fact in rest)
-    plots = image(metrics_figure(run), "The run's metrics by step") if run.metrics else ""
+    plots = (
+        image(metrics_figure(run), "The run's metrics by step")
+        if run.metrics and panels(run)
+        else ""
+    )
     faults = "".join(
         f'<div class="fault"><b>{escape(fault.name)}</b>&ensp;{escape(fault)}</div>'
         for fault in run.diagnose()
@@ -47,12 +51,14 @@ def overview(run: "Run") -> str:
 
 def headline(run: "Run") -> list[str]:
     facts = [count(len(run.metrics), "step")]
-    if rewards := series(run.metrics, "reward")[1]:
-        facts.append(f"last reward {rewards[-1]:.3g}")
+    for key in list(panels(run))[:1]:
+        facts += [f"last {key} {value:.3g}" for value in series(run.metrics, key)[1][-1:]]
     for when in ("before", "after"):
         if score := run.summary.get(when):
-            interval = f"{score['low']:.1%} to {score['high']:.1%}"
-            facts.append(f"accuracy {when} {score['accuracy']:.1%} ({interval})")
+            name, value = next(iter(score.items()))
+            facts.append(f"{name} {when} {value:{'.1%' if name == 'accuracy' else '.3g'}}")
+            if name == "accuracy" and "low" in score:
+                facts[-1] += f" ({score['low']:.1%} to {score['high']:.1%})"
     return facts
 
 
@@ -66,30 +72,44 @@ def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def values_of(run: "Run", key: str) -> dict[int, float]:
-    """A metric by step. Accuracy includes the evaluations before and after training."""
+    """A metric by step. It includes the evaluations before and after training."""
     found = dict(zip(*series(run.metrics, key), strict=True))
-    if key == "accuracy" and run.metrics:
+    if run.metrics:
         for when, step in (("before", 0), ("after", run.metrics[-1]["step"])):
-            if score := run.summary.get(when):
-                found[step] = score["accuracy"]
+            if (score := run.summary.get(when)) and next(iter(score)) == key:
+                found[step] = score[key]
     return dict(sorted(found.items()))
 
 
+def panels(run: "Run") -> dict[str, str]:
+    """What to plot, with the titles: GRPO's nine metrics, or the first twelve of another run."""
+    if run.metrics and "no_spread" in run.metrics[0]:
+        return TITLES
+    keys = [key for row in run.metrics for key in row] + list(run.summary.get("before") or ())[:1]
+    shown = [key for key in dict.fromkeys(keys) if key != "step" and "seconds/" not in key]
+    return {key: TITLES[key] if key == "seconds" else key for key in shown[:12]}
+
+
 def metrics_figure(run: "Run") -> Figure:
+    titles = panels(run)
+    rows = -(-len(titles) // 3)
+    height = 1.85 * rows + 0.25 + 0.2 * (rows == 1)
     # Fixed margins: a layout engine would double the time that a live redraw takes.
-    figure = Plot(figsize=(10, 5.8))
+    figure = Plot(figsize=(10, height))
     margins = {
         "left": 0.05,
         "right": 0.99,
-        "top": 0.95,
-        "bottom": 0.075,
+        "top": 1 - 0.29 / height,
+        "bottom": 0.435 / height,
         "hspace": 0.5,
         "wspace": 0.22,
     }
-    grid = figure.subplots(3, 3, gridspec_kw=margins)
+    grid = figure.add_gridspec(rows, 3, **margins)
     last = run.metrics[-1]["step"]
-    for index, (axes, (key, title)) in enumerate(zip(grid.flat, TITLES.items(), strict=True)):
-        panel(axes, title, "step" if index >= 6 else "").set_xlim(-0.02 * last, 1.02 * last)
+    for index, (key, title) in enumerate(titles.items()):
+        axes = figure.add_subplot(grid[index])
+        lowest = index >= len(titles) - 3
+        panel(axes, title, "step" if lowest else "").set_xlim(-0.02 * last, 1.02 * last)
         points = values_of(run, key)
         if not points:
             axes.text(0.5, 0.5, "not measured", color=INK, ha="center", transform=axes.transAxes)

@@ -1,0 +1,92 @@
+"""GRPO as an algorithm: from a step's scored episodes to new weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from workbench.buffers.groups import GroupSampler
+from workbench.buffers.ragged_storage import RaggedTokenStorage
+from workbench.buffers.replay_buffer import ReplayBuffer
+from workbench.chat.ragged import values
+from workbench.objectives.advantages import group_advantages
+from workbench.objectives.grpo import GRPOLoss, score
+from workbench.runs import metrics
+from workbench.training.learner import Learner
+from workbench.training.rollouts import NOT_TRAINED, Rollouts
+from workbench.training.settings import Settings
+
+
+class GRPO(Learner):
+    """Moves a policy toward the episodes that did better than their group.
+
+    Args:
+        loss: The loss, with the policy to train and the objective.
+        settings: How to train.
+        rollouts: Where the episodes come from, which tells their number and their longest reply.
+    """
+
+    def __init__(self, loss: GRPOLoss, settings: Settings, rollouts: Rollouts) -> None:
+        super().__init__(loss.policy, settings)
+        self.loss, self.objective, self._rollouts = loss, loss.objective, rollouts
+        self.reference = self.policy.reference() if settings.kl else None
+        self.buffer: ReplayBuffer | None = None
+        self._replay = GroupSampler(settings.max_age)
+        if (settings.passes, settings.minibatches, settings.max_age) != (1, 1, 0):
+            episodes = rollouts.size * (settings.max_age + 1)
+            storage, size = RaggedTokenStorage(episodes), episodes // settings.minibatches
+            self.buffer = ReplayBuffer(storage, self._replay, size, seed=settings.seed)
+
+    def update(self, sampled: TensorDict) -> dict[str, Any]:
+        """Learn from one step's episodes, and write their advantages into them."""
+        if self.reference is not None:
+            with self.clock("reference"):
+                score(sampled, self.reference, "ref_log_probs", self.policy.temperature)
+        row = metrics.of_episodes(sampled)
+        batch = self._with_advantages(sampled)
+        row["lr"] = self.start_step()
+        updates: list[dict[str, float]] = []
+        for minibatch in self._minibatches(batch):
+            with self.clock("backward"):
+                self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
+                update = self.loss.backward(minibatch)
+                if not updates and "logprob_gap" not in update:  # No new episode was run.
+                    update["logprob_gap"] = metrics.logprob_gap(sampled, self.policy)
+            with self.clock("optimizer"):
+                update["grad_norm"] = self.apply_gradients() if update["rows"] else 0.0
+            updates.append(update)
+        self.finish_step()
+        return row | metrics.of_updates(updates)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"buffer": self.buffer}
+
+    def _with_advantages(self, sampled: TensorDict) -> TensorDict:
+        """Write each episode's advantage, and return the episodes to train on."""
+        rewards, objective = sampled["reward"], self.objective
+        if objective.overlong:
+            lengths = torch.stack([mask.sum() for mask in values(sampled, ("masks", "full"))])
+            limit = self._rollouts.max_new_tokens
+            rewards = rewards + objective.overlong_penalty(lengths / sampled["turns"], limit)
+        kept = torch.ones_like(rewards, dtype=torch.bool)
+        if objective.resample:
+            kept = metrics.has_spread(sampled)
+            kept &= kept.cumsum(0) <= self._rollouts.size
+        advantages = group_advantages(rewards, objective.advantage, group=sampled["group"])
+        sampled["advantage"] = advantages * kept
+        return sampled if kept.all() or not kept.any() else sampled[kept.nonzero()[:, 0]]
+
+    def _minibatches(self, batch: TensorDict) -> Iterator[TensorDict]:
+        if self.buffer is None:
+            yield batch
+            return
+        if self.settings.importance_cap is not None:
+            score(batch, self.policy, "old_log_probs")
+        self.in_mid_update = True
+        self.buffer.extend(batch.exclude(*NOT_TRAINED))
+        # A batch from older weights is as new as any: max_age counts from its arrival.
+        self._replay.max_age = self.settings.max_age + metrics.staleness(batch, self.policy)
+        self._replay.policy_version = self.policy.version
+        for _ in range(self.settings.passes):
+            yield from self.buffer

@@ -1,0 +1,74 @@
+"""What every algorithm that trains a language model shares: its optimiser and its state."""
+
+import math
+from typing import Any
+
+import torch
+
+from workbench.chat.interfaces import Trainable
+from workbench.distributed import ranks
+from workbench.runs.metrics import Clock
+from workbench.training.settings import Settings
+
+
+class Learner:
+    """AdamW on a policy, with a schedule and clipping. A subclass adds ``update``.
+
+    Attributes:
+        steps: The steps that are done, from which the schedule follows.
+        in_mid_update: Whether the step under way has changed something that a checkpoint holds.
+    """
+
+    def __init__(self, policy: Trainable, settings: Settings) -> None:
+        self.policy, self.settings = policy, settings
+        adapters = all("lora_" in name for name in self.trained_weights())
+        self.lr = settings.lr if settings.lr is not None else 1e-4 if adapters else 5e-6
+        self.optimizer = torch.optim.AdamW(policy.parameters(), self.lr, weight_decay=0, fused=True)
+        self.clock = Clock(policy.device)
+        self.steps, self.in_mid_update = 0, False
+
+    def start_step(self) -> float:
+        """Set the step's learning rate, and return it."""
+        rate = self.lr * self.settings.lr_factor(self.steps + 1)
+        self.optimizer.param_groups[0]["lr"] = rate
+        return rate
+
+    def apply_gradients(self) -> float:
+        """Clip the policy's gradient and take an optimiser step. Returns the gradient's length."""
+        weights = self.policy.parameters()
+        # An unused weight gets a gradient too, or Adam would treat it differently after a resume.
+        for weight in weights:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        length = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm)
+        if not math.isfinite(norm := float(ranks.whole(length))):
+            raise ranks.shared(
+                FloatingPointError(
+                    f"The gradient of step {self.steps + 1} is not finite, so it was not applied. "
+                    "Lower the learning rate, and check any objective of your own."
+                )
+            )
+        self.in_mid_update = True
+        self.optimizer.step()
+        return norm
+
+    def finish_step(self) -> None:
+        self.steps += 1
+        self.policy.version += 1
+        self.in_mid_update = False
+
+    def trained_weights(self) -> dict[str, torch.nn.Parameter]:
+        return {name: w for name, w in self.policy.model.named_parameters() if w.requires_grad}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weight": self.trained_weights(),
+            "optimizer": self.optimizer,
+            "steps": self.steps,
+            "policy_version": self.policy.version,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["weight"].keys() != self.trained_weights().keys():
+            raise ValueError("The checkpoint trains other weights than this policy does.")
+        self.steps, self.policy.version = state["steps"], state["policy_version"]

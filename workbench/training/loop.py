@@ -1,0 +1,330 @@
+"""The one training loop. An algorithm is a source of batches and an update."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from tqdm.auto import tqdm
+
+from workbench._base import random_state
+from workbench._base.arguments import as_count
+from workbench._base.interrupts import uninterrupted
+from workbench.distributed import ranks
+from workbench.distributed.ranks import on_first_rank
+from workbench.runs import checkpoints, folder, provenance
+from workbench.runs.metrics import Clock
+from workbench.runs.run import Run
+from workbench.runs.state import Stateful, map_leaves, restore, split
+
+logger = logging.getLogger("workbench")
+
+_STOPPING = "Stopping after this step. Interrupt again to force."
+
+
+@runtime_checkable
+class Algorithm(Protocol):
+    """What a ``Loop`` trains. Any object with these three methods will do."""
+
+    def update(self, batch: Any, /) -> Mapping[str, Any]:
+        """Do one step's learning, and return its metrics as numbers by name."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Any modules, optimisers, replay buffers, tensors and plain values, in a dict."""
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any:
+        """Go on from what ``state_dict`` returned. Live objects in it are restored already."""
+
+
+@runtime_checkable
+class _KnowsIfWhole(Protocol):
+    """An algorithm that can tell whether an update that raised had changed anything yet."""
+
+    in_mid_update: bool
+
+
+@runtime_checkable
+class _FollowsUpdates(Protocol):
+    """A source with work to do after each update, or with metrics of its own."""
+
+    def after_update(self) -> Mapping[str, Any]: ...
+
+
+class Loop:
+    """Trains an algorithm, and gives it a run folder, resuming, clean interrupts and callbacks.
+
+    Each step is ``algorithm.update(source(step))``. Under ``torchrun`` every rank runs the loop,
+    and rank 0 writes the folder and calls the callbacks.
+
+    Args:
+        source: A function from the step's number, counted from 1, to a batch. A source that has
+            state also has ``state_dict`` and ``load_state_dict``.
+        algorithm: An ``Algorithm``.
+        out: A folder for the run. Without one, the run is kept in memory and nothing is written.
+        resume: Continue the run in ``out``, or start it if there is none yet.
+        checkpoint_every: Steps between checkpoints. There is always one when training stops.
+        callbacks: Functions of the ``Run``, called after each step.
+        config: Settings to record, as values that JSON can hold. A resumed run must have the same.
+        evaluate: Measures the model before and after training, and returns figures by name.
+        eval_every: Also evaluate after this many steps, and add the first figure to the metrics.
+        save_model: Writes the model into the folder that it is given, when training stops.
+        keep_batches: Keep each step's batch, a flat TensorDict, for ``run.rollout(step)``.
+        clock: Adds the step's seconds, and those of its phases, to the metrics.
+
+    Example:
+        >>> class Counter:
+        ...     total = 0
+        ...     def update(self, batch):
+        ...         self.total += batch
+        ...         return {"total": self.total}
+        ...     def state_dict(self):
+        ...         return {"total": self.total}
+        ...     def load_state_dict(self, state):
+        ...         self.total = state["total"]
+        >>> wb.Loop(lambda step: step, Counter()).train(3, progress=False).metrics[-1]
+        {'step': 3, 'total': 6}
+    """
+
+    def __init__(
+        self,
+        source: Callable[[int], Any],
+        algorithm: Algorithm,
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        checkpoint_every: int = 25,
+        callbacks: Sequence[Callable[[Run], Any]] = (),
+        *,
+        config: Mapping[str, Any] | None = None,
+        evaluate: Callable[[], Mapping[str, Any] | None] | None = None,
+        eval_every: int | None = None,
+        save_model: Callable[[Path], Any] | None = None,
+        keep_batches: bool = False,
+        clock: Clock | None = None,
+    ) -> None:
+        if not callable(source) or not isinstance(algorithm, Algorithm):
+            raise TypeError(
+                "Loop takes a function from the step's number to a batch, and then an object with "
+                f"update, state_dict and load_state_dict. It got {source!r:.60} and "
+                f"{algorithm!r:.60}."
+            )
+        if resume and out is None:
+            raise ValueError("resume=True needs out=, the folder of the run to continue.")
+        if eval_every and evaluate is None:
+            raise ValueError("eval_every needs evaluate=, a function that measures the model.")
+        self.source, self.algorithm, self.callbacks = source, algorithm, list(callbacks)
+        self.checkpoint_every = as_count(checkpoint_every, "checkpoint_every")
+        self.eval_every = None if eval_every is None else as_count(eval_every, "eval_every")
+        self._measure, self._save_model = evaluate, save_model
+        self._keep_batches, self._clock = keep_batches, clock
+        self._update_was_cut_off = self._owns_folder = self._folder_is_current = False
+        path = None
+        if out is not None:
+            checkpoints.encode(split(self._state()))  # What cannot be saved is refused now.
+            resume = resume and on_first_rank((Path(out).expanduser() / "config.json").exists)
+            path = on_first_rank(folder.claim, out, resume)
+        self.run = Run(config or {}, path)
+        if resume and path:
+            ranks.on_each_rank(lambda: self._resume(path))
+
+    def step(self) -> dict[str, Any]:
+        """Take one step, and return its metrics."""
+        if self._update_was_cut_off:
+            raise RuntimeError(
+                "The last step was cut off in mid-update, so the weights are between two steps. "
+                "Load the model again, and resume from the run's last checkpoint."
+            )
+        on_first_rank(self._open_folder)
+        row = {"step": len(self.run.metrics) + 1}
+        clock = self._clock or Clock()
+        clock.restart()
+        with self._undone_if_it_fails():
+            with clock("sample"):
+                batch = self.source(row["step"])
+            with uninterrupted(_STOPPING):
+                row |= self._update(batch)
+                try:
+                    if isinstance(self.source, _FollowsUpdates):
+                        row |= self.source.after_update()
+                finally:  # The step is whole, even if the source has lost its sampler.
+                    self._record(row | clock.read() if self._clock else row, batch)
+        return self.run.metrics[-1]
+
+    def train(self, steps: int, progress: bool = True) -> Run:
+        """Train until the run has ``steps`` steps in all, and return the run.
+
+        On an interrupt or an error, the run's folder keeps the metrics, the model and a checkpoint
+        of the last whole step, and the attribute ``run`` has the run so far.
+        """
+        run = self.run
+        run.config["steps"] = as_count(steps, "steps, the run's total,", max(len(run.metrics), 1))
+        quiet = not progress or ranks.rank() > 0
+        bar = tqdm(total=steps, initial=len(run.metrics), unit="step", disable=quiet)
+        with self._saved_however_it_ends() as stop_if_asked, bar:
+            if not run.metrics:
+                bar.set_postfix_str("evaluating" if self._measure else "")
+                run.summary["before"] = self._evaluate()
+                on_first_rank(run.write)
+                bar.unpause()
+            while len(run.metrics) < steps:
+                stop_if_asked()
+                row = self.step()
+                if self.eval_every and row["step"] % self.eval_every == 0:
+                    row |= list((self._evaluate() or {}).items())[:1]
+                    on_first_rank(run.write)
+                if row["step"] % self.checkpoint_every == 0:
+                    self._checkpoint()
+                bar.set_postfix(dict(list(row.items())[1:2]), refresh=False)
+                bar.update()
+                on_first_rank(self._call_back)
+            run.summary["after"] = self._evaluate()
+        return run
+
+    def _update(self, batch: Any) -> dict[str, Any]:
+        algorithm = self.algorithm
+        self._update_was_cut_off = True  # Until the step has been recorded.
+        try:
+            return _as_numbers(algorithm.update(batch))
+        except BaseException:
+            if isinstance(algorithm, _KnowsIfWhole):
+                self._update_was_cut_off = algorithm.in_mid_update
+            raise
+
+    def _record(self, row: dict[str, Any], batch: Any) -> None:
+        on_first_rank(self.run.record, row, batch if self._keep_batches else None)
+        row |= on_first_rank(row.copy)  # With the timings of rank 0.
+        if ranks.rank():
+            self.run.metrics.append(row)
+        self._update_was_cut_off = False
+        if self.run.summary["after"] is not None:  # It described an earlier step.
+            self.run.summary["after"] = None
+            on_first_rank(self.run.write)
+
+    def _evaluate(self) -> Any:
+        with random_state.preserved():
+            return on_first_rank(self._measure) if self._measure else None
+
+    def _call_back(self) -> None:
+        for callback in self.callbacks:
+            callback(self.run)
+
+    @contextmanager
+    def _undone_if_it_fails(self) -> Iterator[None]:
+        """Until a step changes the algorithm, it has moved only the source and the generators.
+
+        Those are small, so they are noted here and put back. A replay buffer is too large for
+        that, so with one in the source, an interrupt waits for the whole step.
+        """
+        steps, position = len(self.run.metrics), self._position()
+        self._update_was_cut_off = position is None
+        try:
+            with uninterrupted(_STOPPING) if position is None else nullcontext():
+                yield
+        except BaseException:
+            if len(self.run.metrics) == steps and position is None:
+                self._update_was_cut_off = True
+            elif len(self.run.metrics) == steps and not self._update_was_cut_off:
+                self._go_to(position)
+            raise
+
+    @contextmanager
+    def _saved_however_it_ends(self) -> Iterator[Callable[[], None]]:
+        """Yields a function to call between steps. Ctrl-C would reach each rank at another point,
+        so under ``torchrun`` an interrupt waits for that function."""
+        on_first_rank(self._open_folder)
+        together, several = True, ranks.count() > 1
+        with uninterrupted(second_forces=False) if several else nullcontext([]) as waiting:
+
+            def stop_if_asked() -> None:
+                if any(ranks.on_each_rank(lambda: bool(waiting))):
+                    raise ranks.shared(KeyboardInterrupt())
+
+            try:
+                yield stop_if_asked
+            except BaseException as error:
+                together = ranks.is_shared(error)  # One rank alone cannot save, and must not wait.
+                raise
+            finally:
+                with uninterrupted(_STOPPING):
+                    if together and several:  # The script may go on to use the source.
+                        self._go_to(on_first_rank(self._position))
+                    if together and self.run.path is not None:
+                        on_first_rank(self._close_folder, self.run.path)
+                        if self.run.metrics and not self._update_was_cut_off:
+                            self._checkpoint()
+
+    def _open_folder(self) -> None:
+        if self.run.path is not None and not self._owns_folder:
+            folder.claim(self.run.path, resume=False)  # Another run may have come first.
+            self._owns_folder = True
+        if not self._folder_is_current:
+            self.run.write()
+            self._folder_is_current = True
+
+    def _close_folder(self, path: Path) -> None:
+        if self.run.metrics:
+            self.run.write()
+            if self._save_model:
+                folder.save_model(path, self._save_model)
+        elif folder.free(path):
+            self._owns_folder = self._folder_is_current = False
+
+    def _checkpoint(self) -> None:
+        if self.run.path is not None:
+            folder.save_checkpoint(self.run.path, len(self.run.metrics), self._state())
+
+    def _resume(self, path: Path) -> None:
+        saved = Run.load(path)
+        provenance.check_same(saved.config, self.run.config, path)
+        self._owns_folder = True
+        if (latest := folder.latest_checkpoint(path)) is None:
+            logger.warning(f"{path} has no checkpoint yet, so the run starts at step 1.")
+            return
+        step = (record := checkpoints.read_record(latest))["step"]
+        if len(saved.metrics) < step:
+            raise ValueError(
+                f"{path} has a checkpoint of step {step}, but metrics for only "
+                f"{len(saved.metrics)} steps. Restore metrics.jsonl from a copy."
+            )
+        random_state.restore_globals(checkpoints.load(latest, record, self._state())["random"])
+        self.run.metrics = saved.metrics[:step]  # Later steps are made again.
+        self.run.summary["before"] = saved.summary["before"]
+        if len(saved.metrics) == step:
+            self.run.summary["after"] = saved.summary["after"]
+
+    def _state(self) -> dict[str, Any]:
+        source = self.source if isinstance(self.source, Stateful) else None
+        return {
+            "algorithm": self.algorithm,
+            "source": source,
+            "random": random_state.global_states(),
+        }
+
+    def _position(self) -> dict[str, Any] | None:
+        """A copy of the state of the source and the generators, unless it holds a buffer."""
+        parts = split(self._state() | {"algorithm": None})
+        tensors = {path: tensor.detach().clone() for path, tensor in parts.tensors.items()}
+        return None if parts.buffers else map_leaves(tensors.get, copy.deepcopy(parts.outline))
+
+    def _go_to(self, position: dict[str, Any] | None) -> None:
+        if position is not None:
+            restore(self._state()["source"], position["source"])
+            random_state.restore_globals(position["random"])
+
+
+def _as_numbers(metrics: Any) -> dict[str, Any]:
+    try:
+        return {
+            str(name): int(value) if isinstance(value, Integral) else value if value is None
+            else float(value.detach() if hasattr(value, "detach") else value)
+            for name, value in metrics.items()
+            if name != "step"
+        }  # fmt: skip
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f'update must return a dict of single numbers, such as {{"loss": 0.5}}, not '
+            f"{metrics!r:.200}."
+        ) from None
