@@ -150,7 +150,8 @@ def _from_format_1(
     folder: Path, record: dict[str, Any], names: list[str], live: Any
 ) -> tuple[Any, dict[str, str], dict[str, Path]]:
     """Format 1 held GRPO's state only. Returns its outline, and its tensors' and buffer's paths."""
-    weights, optimizer = live["algorithm"]["weight"], live["algorithm"]["optimizer"]
+    own = live["algorithm"].state_dict()
+    weights, optimizer = own["weight"], own["optimizer"]
     if {name for name in names if name.startswith("weight/")} != {f"weight/{n}" for n in weights}:
         raise ValueError(f"{folder} trains other weights than this policy does.")
     numbers = {id(w): n for n, w in enumerate(optimizer.param_groups[0]["params"])}

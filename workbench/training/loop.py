@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -236,7 +236,8 @@ class Loop:
         so under ``torchrun`` an interrupt waits for that function."""
         on_first_rank(self._open_folder)
         together, several = True, ranks.count() > 1
-        with uninterrupted(second_forces=False) if several else nullcontext([]) as waiting:
+        with ExitStack() as stack:
+            waiting = stack.enter_context(uninterrupted(second_forces=False)) if several else []
 
             def stop_if_asked() -> None:
                 if any(ranks.on_each_rank(lambda: bool(waiting))):

@@ -82,7 +82,7 @@ class Rollouts:
     def sync(self) -> None:
         """Give the sampler the policy's weights, unless it has this version already."""
         sampler, policy = self.sampler, self.policy
-        if sampler is policy or self._synced == (sampler, policy.version):  # type: ignore[comparison-overlap]
+        if sampler is policy or self._synced == (sampler, policy.version):
             return
         if own_way := getattr(sampler, "sync", None):  # The wrappers', or a user's own.
             on_first_rank(own_way, policy)

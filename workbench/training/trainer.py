@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from operator import attrgetter
 from typing import Any
@@ -61,6 +62,7 @@ class GRPOTrainer(Loop):
 
     source: Rollouts
     algorithm: GRPO
+    _between_steps: ExitStack | None = None
     env, sampler = (_held_by("source", name) for name in ("env", "sampler"))
     policy, settings, loss, objective, lr, optimizer, reference, buffer = (
         _held_by("algorithm", name)
@@ -140,15 +142,19 @@ class GRPOTrainer(Loop):
 
     def step(self) -> dict[str, Any]:
         """Sample, score and update once. Returns the step's metrics."""
-        with self.policy.reusing_activations():
-            return super().step()
+        if self._between_steps is None:  # One step's memory serves the next, until train ends.
+            self._between_steps = ExitStack()
+            self._between_steps.enter_context(self.policy.reusing_activations())
+            self._between_steps.callback(self.optimizer.zero_grad)
+        return super().step()
 
     def train(self, steps: int, progress: bool = True) -> Run:
         try:
-            with self.policy.reusing_activations():
-                run = super().train(steps, progress)
+            run = super().train(steps, progress)
         finally:
-            self.optimizer.zero_grad()  # The gradients' memory is as large as the model.
+            held, self._between_steps = self._between_steps, None
+            if held is not None:
+                held.close()
         on_first_rank(self._warnings, run)  # The last evaluation may show a fault.
         return run
 
