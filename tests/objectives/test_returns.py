@@ -12,7 +12,8 @@ from workbench.objectives import returns
 def either_scan(request, monkeypatch):
     """Also runs a test on the path that GPU tensors take."""
     if request.param == "torch":
-        monkeypatch.setattr(returns, "_scan_native", returns._scan_torch)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        monkeypatch.setattr(returns, "native", None)
 
 
 def steps(*shape, dtype=torch.float32):

@@ -66,13 +66,16 @@ def episodes(rollout: TensorDictBase) -> Episodes:
             Episodes are returned as they are.
     """
     if not isinstance(rollout, TensorDictBase):
-        raise TypeError(f"Expected a rollout, which is a TensorDict, not {rollout!r:.80}.")
+        raise TypeError(
+            f"Expected a rollout, which is a TensorDict, not {rollout!r:.80}. "
+            "Pass what env.rollout(policy=policy) or run.rollout(step) returns."
+        )
     if isinstance(rollout, Episodes):
         return rollout
-    if not has(rollout, ("tokens", "full")):
+    if not rollout.batch_size.numel() or not has(rollout, ("tokens", "full")):
         raise ValueError(
-            "This is no chat rollout: it has no ('tokens', 'full'). Pass what "
-            "ChatEnv.rollout(policy=...) returned."
+            "This is no chat rollout: it has no rows with ('tokens', 'full'). Pass a rollout of a "
+            "ChatEnv, or what a language-model policy returns."
         )
     steps = rollout.shape[-1] if _has_time(rollout) else 1
     size = rollout.batch_size.numel() // steps

@@ -61,7 +61,7 @@ class GRPOLoss:
     def __call__(self, batch: TensorDict) -> Tensor:
         """The loss, with the graph of the whole batch. ``backward`` needs less memory."""
         rows = self._rows(batch)
-        return self._terms(rows, range(len(rows.tokens)))[0]
+        return self._terms(rows, list(range(len(rows.tokens))))[0]
 
     def backward(self, batch: TensorDict) -> dict[str, float]:
         """Add the loss's gradient to the policy's, one micro-batch at a time.
@@ -95,9 +95,8 @@ class GRPOLoss:
         report = {"loss": loss, "rows": len(live), "clipped": clipped / max(int(pulled.sum()), 1)}
         return report | ({"logprob_gap": max(gaps)} if gaps else {})
 
-    def _terms(self, rows: "_Rows", chosen: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _terms(self, rows: "_Rows", at: list[int]) -> tuple[Tensor, Tensor, Tensor]:
         """These rows' part of the loss, with their detached log-probs and the ratio's base."""
-        at = list(chosen)
         tokens, masks = [rows.tokens[row] for row in at], [rows.masks[row] for row in at]
         if self.entropy:
             scores, entropies = self.policy.log_probs_and_entropy(tokens, masks)

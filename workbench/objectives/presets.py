@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench._base.arguments import as_count
 from workbench.objectives.advantages import Advantage, leave_one_out, mean_only, z_score
 from workbench.objectives.aggregations import Aggregation, by_constant, by_sequence, by_token
 from workbench.objectives.surrogates import Surrogate, cispo, clip, reinforce, sequence_clip
@@ -37,11 +38,9 @@ class Objective:
                 raise TypeError(
                     f"{name} must be a function, such as in wb.{name}s, not {choice!r}."
                 )
-        if self.resample < 0 or not 0 <= self.overlong <= 1:
-            raise ValueError(
-                f"resample must be 0 or more and overlong from 0 to 1, not {self.resample} and "
-                f"{self.overlong}."
-            )
+        object.__setattr__(self, "resample", as_count(self.resample, "resample", least=0))
+        if not 0 <= self.overlong <= 1:
+            raise ValueError(f"overlong must be from 0 to 1, not {self.overlong}.")
 
     @staticmethod
     def preset(name: str, max_new_tokens: int = 1) -> "Objective":

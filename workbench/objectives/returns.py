@@ -111,20 +111,9 @@ def _estimate(
             f"The tensors must be [*batch, time, 1], but reward is {list(reward.shape)}. "
             "Add the last dimension with .unsqueeze(-1)."
         )
-    scan = _scan_native if reward.is_cpu and not torch.compiler.is_compiling() else _scan_torch
-    return scan(reward, value, next_value, done, terminated, gamma, float(lmbda), dtype).to(dtype)
-
-
-def _scan_native(
-    reward: Tensor,
-    value: Tensor | None,
-    next_value: Tensor,
-    done: Tensor,
-    terminated: Tensor,
-    gamma: float | Tensor,
-    lmbda: float,
-    dtype: torch.dtype,
-) -> Tensor:
+    lmbda = float(lmbda)
+    if not reward.is_cpu or torch.compiler.is_compiling():
+        return _scan_torch(reward, value, next_value, done, terminated, gamma, lmbda).to(dtype)
     wide = torch.promote_types(dtype, torch.float32)
     gammas = None
     if isinstance(gamma, Tensor) and gamma.ndim:
@@ -139,7 +128,7 @@ def _scan_native(
         gamma.item() if isinstance(gamma, Tensor) else float(gamma),
         lmbda,
     )
-    return torch.from_numpy(out)
+    return torch.from_numpy(out).to(dtype)
 
 
 @torch.no_grad()
@@ -151,7 +140,6 @@ def _scan_torch(
     terminated: Tensor,
     gamma: float | Tensor,
     lmbda: float,
-    dtype: torch.dtype,
 ) -> Tensor:
     """Solves ``x[t] += decay[t] * x[t + 1]`` on any device, in log2(time) rounds."""
     wide = torch.float32 if reward.is_mps else torch.float64

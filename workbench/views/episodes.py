@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Literal
+from itertools import compress, pairwise
+from typing import Literal, get_args
 
 import torch
 from tensordict import TensorDictBase
@@ -69,7 +69,7 @@ class Scale:
 
 def scale_for(color: Color, shown: list[Episode]) -> Scale:
     """Log-prob and entropy have fixed scales, so that two views can be compared."""
-    if color not in ("mask", "log_prob", "advantage", "entropy", "kl"):
+    if color not in get_args(Color):
         raise ValueError(f"color must be mask, log_prob, advantage, entropy or kl, not {color!r}.")
     if color in ("entropy", "kl") and any(color not in episode.scores for episode in shown):
         fix = (
@@ -79,12 +79,11 @@ def scale_for(color: Color, shown: list[Episode]) -> Scale:
         )
         raise ValueError(f"This rollout has no {color} for each token. To record it, {fix}.")
     if color == "advantage":
-        most = (
-            max([abs(e.advantage) for e in shown if math.isfinite(e.advantage)], default=0) or 1.0
-        )
+        sizes = (abs(episode.advantage) for episode in shown)
+        most = max(filter(math.isfinite, sizes), default=0) or 1.0
         return Scale("advantage", -most, most)
     if color == "kl":
-        kls = (kl for e in shown for kl, on in zip(e.scores["kl"], e.sampled, strict=True) if on)
+        kls = (kl for e in shown for kl in compress(e.scores["kl"], e.sampled))
         return Scale("KL to the reference (k3)", 0, max([0.01, *filter(math.isfinite, kls)]), GREEN)
     return {
         "mask": Scale("mask", 0, 1, strength=0.27),
@@ -95,17 +94,9 @@ def scale_for(color: Color, shown: list[Episode]) -> Scale:
 
 def flatten(rollout: TensorDictBase) -> TensorDictBase:
     """One row an episode, with a group, a reward and an advantage. The input is left as it is."""
-    if not isinstance(rollout, TensorDictBase):
-        raise TypeError(
-            f"Expected a rollout, not a {type(rollout).__name__}. "
-            "Pass what env.rollout(policy=policy) or run.rollout(step) returns."
-        )
-    if not rollout.batch_size.numel() or not has(rollout, ("tokens", "full")):
-        raise ValueError(
-            "This TensorDict has no rows with ('tokens', 'full'). Pass a rollout of a ChatEnv, or "
-            "what a language-model policy returns."
-        )
-    batch: Any = episodes(rollout)
+    batch = episodes(rollout)
+    if not batch.batch_size.numel() or not has(batch, ("tokens", "full")):
+        raise ValueError("No episode here has ('tokens', 'full') to show. Pass a rollout.")
     batch = batch.copy() if batch.ndim else torch.stack([batch])
     if "advantage" not in batch:
         batch["advantage"] = group_advantages(batch["reward"].flatten(), group=batch["group"])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from workbench._base.arguments import as_count
 from workbench.chat.policy import ChatPolicy
 from workbench.data.prompts import load_prompts
 from workbench.envs.chat.env import ChatEnv
@@ -33,6 +34,7 @@ def playground(
         temperature: The temperature to start with. The policies keep their own.
         display: If False, only return the view.
     """
+    samples = as_count(samples, "samples")
     policies = {"base": base, "trained": trained}
     for name, policy in policies.items():
         if not isinstance(policy, ChatPolicy):

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import compress, groupby
 
 from tensordict import TensorDictBase
 
+from workbench._base.arguments import as_count
 from workbench.chat.ragged import values
 from workbench.views.episodes import Color, Episode, Scale, flatten, members, read, scale_for
 from workbench.views.page import View, count, escape, visible
@@ -37,10 +38,8 @@ def show(
     Returns:
         The view, whose ``html`` and ``text`` are strings.
     """
-    if min(max_episodes, max_tokens) < 1:
-        raise ValueError(
-            f"max_episodes and max_tokens must be 1 or more, not {max_episodes} and {max_tokens}."
-        )
+    max_episodes = as_count(max_episodes, "max_episodes")
+    max_tokens = as_count(max_tokens, "max_tokens")
     batch = flatten(rollout)
     groups = members(batch)
     sampled = sum(int(mask.sum()) for mask in values(batch, ("masks", "full")))
@@ -167,9 +166,7 @@ def _lines(
             _, reply = _ranges(episode, max_tokens)
             facts = [] if math.isnan(episode.reward) else [f"reward {episode.reward:.3g}"]
             if color in episode.scores and any(episode.sampled):
-                scores = [
-                    s for s, on in zip(episode.scores[color], episode.sampled, strict=True) if on
-                ]
+                scores = list(compress(episode.scores[color], episode.sampled))
                 facts.append(f"mean {color} {sum(scores) / len(scores):.3g}")
             yield visible(f"  #{episode.index} " + " · ".join(facts + _facts(episode)))
             text = ""

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-Key = str | tuple[str, str]
+from workbench.chat.ragged import Key
 
 _SOURCES = {
     "advantage": "Call loss.with_advantages(rollout) first, or set it yourself.",

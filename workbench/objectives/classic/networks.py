@@ -1,14 +1,10 @@
-"""The networks that the objectives share: an MLP, an ensemble of critics and a target copy."""
+"""The networks that the objectives share: an MLP and an ensemble of critics."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-
-Network = TypeVar("Network", bound=nn.Module)
 
 
 class MLP(nn.Module):
@@ -84,17 +80,3 @@ def frozen_call(network: nn.Module, *inputs: Tensor) -> Tensor:
     finally:
         for weight in weights:
             weight.requires_grad = True
-
-
-def target_of(network: Network) -> Network:
-    """A copy that no gradient reaches."""
-    return copy.deepcopy(network).requires_grad_(False)
-
-
-@torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Polyak averaging, ``θ' ← θ' + τ (θ - θ')``. Buffers, such as running means, are copied."""
-    for old, new in zip(target.parameters(), network.parameters(), strict=True):
-        old.lerp_(new, tau)
-    for buffer, current in zip(target.buffers(), network.buffers(), strict=True):
-        buffer.copy_(current)

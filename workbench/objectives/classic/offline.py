@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from workbench._base.arguments import as_count
 from workbench.objectives.classic.batch import bellman, mean, read, report, require, within
 from workbench.objectives.classic.networks import Ensemble, scalar
 from workbench.objectives.classic.off_policy import OffPolicyLoss, fit
@@ -39,7 +40,7 @@ class CQLLoss(SACLoss):
     ) -> None:
         super().__init__(policy, critics, **options)
         self.penalty = within("penalty", penalty, 0)
-        self.samples = int(within("samples", samples, 1))
+        self.samples = as_count(samples, "samples")
 
     def _next_value(self, after: Tensor, alpha: Tensor) -> Tensor:
         return super()._next_value(after, torch.zeros_like(alpha))

@@ -5,11 +5,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from workbench.objectives import surrogates
 from workbench.objectives.classic.batch import mean, per_step, read, report, require, within
 from workbench.objectives.classic.networks import scalar
 from workbench.objectives.classic.policies import CategoricalPolicy, TanhNormal, TanhNormalPolicy
 from workbench.objectives.returns import gae
+from workbench.objectives.surrogates import clip as clipped_loss
 
 Stochastic = CategoricalPolicy | TanhNormalPolicy
 
@@ -149,6 +149,6 @@ class PPOLoss(A2CLoss):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         old = per_step(batch, "log_prob").detach()
         every = torch.ones_like(old, dtype=torch.bool)
-        loss = surrogates.clip(log_prob, old, advantage, every, low=self.clip, high=self.clip)
+        loss = clipped_loss(log_prob, old, advantage, every, low=self.clip, high=self.clip)
         outside = (log_prob.detach() - old).expm1().abs() > self.clip
         return loss, {"clipped": mean(batch, outside.float(), weighted=False)}

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from workbench._base.arguments import as_count
 from workbench.objectives.classic.batch import bellman, mean, read, report, require, within
 from workbench.objectives.classic.networks import Ensemble, frozen_call
 from workbench.objectives.classic.off_policy import OffPolicyLoss, fit
@@ -107,7 +108,7 @@ class REDQLoss(SACLoss):
         **options: Any,
     ) -> None:
         super().__init__(policy, critics, **options)
-        self.subset = int(within("subset", subset, 1, len(self.critics.members)))
+        self.subset = as_count(subset, "subset", most=len(self.critics.members))
 
     def _next_value(self, after: Tensor, alpha: Tensor) -> Tensor:
         few = torch.randperm(len(self.critics.members))[: self.subset]
