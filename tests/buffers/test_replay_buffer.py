@@ -64,7 +64,7 @@ def test_an_empty_buffer_says_so(kind):
     ("call", "message"),
     [
         (lambda: wb.LazyTensorStorage(0), "capacity must be at least 1, not 0"),
-        (lambda: wb.ListStorage(1e6), "capacity must be an int, not 1000000.0"),
+        (lambda: wb.ListStorage(1e6), "capacity must be a whole number, not 1000000.0"),
         (lambda: wb.ReplayBuffer(1000), "storage must be like"),
         (lambda: wb.ReplayBuffer(wb.ListStorage(1), wb.RandomSampler), "sampler must be like"),
         (lambda: wb.ReplayBuffer(filled(0).storage), "belongs to another buffer"),

@@ -165,7 +165,7 @@ def turn_rewards(batch: TensorDictBase) -> list[Tensor]:
 
 def turn_record(mask: Tensor, rewards: Tensor, ends: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """One episode's values under ``TURN_KEYS``, given its length after each turn's reply."""
-    sampled = mask.tolist()
+    sampled = torch.as_tensor(mask).tolist()
     starts = [
         next((token for token in range(after, end) if sampled[token]), end)
         for after, end in pairwise([0, *ends])

@@ -94,7 +94,7 @@ def scale_for(color: Color, shown: list[Episode]) -> Scale:
 
 def flatten(rollout: TensorDictBase) -> TensorDictBase:
     """One row an episode, with a group, a reward and an advantage. The input is left as it is."""
-    batch = episodes(rollout)
+    batch: TensorDictBase = episodes(rollout)
     if not batch.batch_size.numel() or not has(batch, ("tokens", "full")):
         raise ValueError("No episode here has ('tokens', 'full') to show. Pass a rollout.")
     batch = batch.copy() if batch.ndim else torch.stack([batch])
