@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench._base.arguments import as_count
-from workbench.chat.policy import ChatPolicy
+from workbench.chat.interfaces import Sampling
+from workbench.chat.policy import ChatPolicy, sampling_with
 from workbench.data.prompts import load_prompts
 from workbench.envs.chat.env import ChatEnv
 from workbench.views.episodes import Episode, flatten, read, scale_for
@@ -97,10 +98,11 @@ def _sample(
     text = "\n".join(message["content"] for message in messages)
     row = {"messages": messages} if policy.format.has_template else {"text": text}
     env = ChatEnv([row], group_size=samples if temperature else 1, prompts_per_batch=1)
-    own = policy.temperature, policy.generate
-    policy.temperature, policy.generate = temperature, True
-    try:
-        batch = flatten(env.rollout(policy=policy))
-    finally:
-        policy.temperature, policy.generate = own
+    with sampling_with(policy, Sampling(temperature, policy.generator)) as sampler:
+        # A subclass whose `sample` takes no settings is its own sampler, and may be set to score.
+        own, sampler.generate = sampler.generate, True
+        try:
+            batch = flatten(env.rollout(policy=sampler))
+        finally:
+            sampler.generate = own
     return read(batch, list(range(len(batch))))
