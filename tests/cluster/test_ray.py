@@ -274,8 +274,7 @@ def test_a_sampler_of_another_model_is_refused(settings, message):
         make_env, lambda: wb.TransformersWrapper(tiny_model(**settings), tiny_tokenizer())
     )
     with pytest.raises(ValueError, match=message):
-        for bucket in sync.buckets(policy.model):
-            worker.load(pack(bucket))
+        worker.load(pack(list(sync.weights(policy.model))))
         worker.finish(sync.probe(policy), 0)
 
 

@@ -1,10 +1,12 @@
 import copy
+from unittest.mock import Mock
 
 import peft
 import pytest
 import torch
 
-from tests.tiny import tiny_model
+import workbench as wb
+from tests.tiny import tiny_model, tiny_policy, tiny_tokenizer
 from workbench.distributed import sync
 
 
@@ -39,9 +41,34 @@ def test_an_adapter_that_cannot_be_merged_is_refused(config):
 
 
 def test_buckets_keep_to_their_size_and_hold_a_tied_weight_once():
-    model = tiny_model()
-    buckets = list(sync.buckets(model, 10_000))
+    model, receiver = (policy := tiny_policy()).model, Mock()
+    sync.send_weights(policy, receiver, 10_000)
+    buckets = [call.args[0] for call in receiver.load_weights.call_args_list]
     assert all(len(b) == 1 or sum(w.nbytes for _, w in b) <= 10_000 for b in buckets)
     assert max(map(len, buckets)) > 1
     names = [name for bucket in buckets for name, _ in bucket]
     assert names == [name for name in model.state_dict() if name != "lm_head.weight"]
+
+
+def wrapped(model):
+    return wb.TransformersWrapper(model, tiny_tokenizer())
+
+
+def test_a_wrapper_receives_merged_weights_even_after_a_push_that_broke_off():
+    policy, sampler = wrapped(adapted()), tiny_policy()
+    policy.version = 7
+    sampler.load_weights([(n, w + 1) for n, w in sync.weights(sampler.model)][:3])
+    assert sync.send_weights(policy, sampler, 10_000) < 1e-4
+    merged = copy.deepcopy(policy.model).merge_and_unload()
+    torch.testing.assert_close(sampler.model.state_dict(), merged.state_dict())
+    assert sampler.version == 7
+
+
+def test_a_sampler_with_adapters_takes_adapters_but_not_merged_weights():
+    policy, sampler = wrapped(adapted()), wrapped(adapted())
+    with pytest.raises(ValueError, match="cannot take merged weights"):
+        sync.send_weights(policy, sampler)
+    sampler.sync(policy)
+    torch.testing.assert_close(
+        sampler.model.state_dict(), policy.model.state_dict(), rtol=0, atol=0
+    )

@@ -150,7 +150,7 @@ def test_a_chat_env_gives_episodes_in_groups(workers):
         ({}, "either frames_per_batch or episodes_per_batch"),
         ({"frames_per_batch": 2, "episodes_per_batch": 2}, "either"),
         ({"frames_per_batch": 3}, "multiple of 2"),
-        ({"frames_per_batch": 0}, "above 0"),
+        ({"frames_per_batch": 0}, "at least 1"),
         ({"frames_per_batch": 2, "workers": 2}, "function that makes an env"),
         ({"frames_per_batch": 2, "buffer": 5}, "extend"),
     ],

@@ -6,8 +6,10 @@ import torch
 from scipy.stats import binomtest
 
 import workbench as wb
-from tests.tiny import tiny_policy
+from tests.tiny import tiny_model, tiny_policy, tiny_tokenizer
 from tests.training.setups import HELD_OUT, ROWS, correct, letters, make_env
+from workbench.chat.interfaces import Sampling
+from workbench.chat.policy import sampling_with
 from workbench.training import statistics
 
 
@@ -63,6 +65,53 @@ def test_evaluate_judges_by_the_term_named_correct_and_leaves_all_as_it_was():
     assert result.correct.tolist() == [[correct(reply) for reply in row] for row in result.replies]
     assert 0 < result.accuracy < 1 and result.reward == 5
     assert policy.temperature == 1 and torch.equal(policy.generator.get_state(), state)
+
+
+class Plain:
+    def __init__(self, policy):
+        self.sample = policy.sample
+
+
+class TwoArguments(wb.TransformersWrapper):
+    def sample(self, prompts, max_new_tokens):
+        self.seen = self.temperature
+        return super().sample(prompts, max_new_tokens)
+
+
+class OwnCall(wb.TransformersWrapper):
+    def __call__(self, td):
+        self.seen = self.temperature
+        return super().__call__(td)
+
+
+def replies(policy, **options):
+    env = make_env(correct)
+    return wb.evaluate(policy, env, HELD_OUT, samples=3, temperature=0.7, **options).replies
+
+
+def test_a_plain_generator_is_evaluated_like_a_policy():
+    policy = tiny_policy(max_new_tokens=4)
+    assert replies(Plain(policy), like=policy) == replies(policy) != replies(policy, seed=1)
+    with pytest.raises(TypeError, match="like=policy"):
+        replies(Plain(policy))
+
+
+@pytest.mark.parametrize("kind", [TwoArguments, OwnCall])
+def test_a_subclass_that_reads_its_own_settings_gets_those_of_the_evaluation(kind):
+    policy = kind(tiny_model(), tiny_tokenizer(), max_new_tokens=4)
+    assert replies(policy) == replies(tiny_policy(max_new_tokens=4))
+    assert (policy.seen, policy.temperature, policy.generator) == (0.7, 1, None)
+
+
+def test_sampling_with_other_settings_leaves_the_policy_alone_and_follows_its_version():
+    policy, twin = tiny_policy(), tiny_policy(temperature=0.5)
+    sampling = Sampling(0.5, torch.Generator().set_state(twin.generator.get_state()))
+    with sampling_with(policy, sampling) as sampler:
+        policy.version = 3
+        batch = wb.episodes(make_env().rollout(policy=sampler))
+        assert policy.temperature == 1
+    assert list(batch["response"]) == list(wb.episodes(make_env().rollout(policy=twin))["response"])
+    assert batch["policy_version"].unique().tolist() == [3]
 
 
 def test_evaluate_warns_of_what_would_flatter():

@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 import workbench as wb
 from tests.tiny import STOP, WORDS, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from tests.wrappers.test_families import assert_plain, branching_prompts
+from workbench.chat.interfaces import Sampling
 from workbench.wrappers import loading, threads
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree import kernels
@@ -22,7 +23,7 @@ def replies_of(policy, prompts, limit=12):
 
 
 def test_temperature_is_in_the_recorded_log_prob_and_entropy():
-    replies = Replies([1] * 50, frozenset(), 0.5, torch.Generator().manual_seed(0))
+    replies = Replies([1] * 50, frozenset(), Sampling(0.5, torch.Generator().manual_seed(0)))
     replies.draw(range(50), torch.tensor([[2.0, 0.0]]), torch.zeros(50, dtype=torch.long))
     first = next(sample for sample in replies.samples() if sample.tokens == 0)
     assert first.log_probs.item() == pytest.approx(-0.0181, abs=1e-4)
@@ -35,7 +36,7 @@ def test_tokens_are_drawn_as_often_as_they_are_likely():
     logits = torch.full((1, 700), -torch.inf)
     logits[0, list(chances)] = torch.tensor(list(chances.values())).log()
     count = 20_000
-    replies = Replies([1] * count, frozenset(), 1.0, torch.Generator().manual_seed(0))
+    replies = Replies([1] * count, frozenset(), Sampling(1.0, torch.Generator().manual_seed(0)))
     replies.draw(range(count), logits, torch.zeros(count, dtype=torch.long))
     seen = torch.tensor(replies.tokens).flatten().bincount()[list(chances)]
     assert seen.sum() == count

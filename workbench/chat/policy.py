@@ -60,7 +60,7 @@ class ChatPolicy(ABC):
         self.format = format
         self.context_length = context_length
         self.temperature = temperature
-        self.max_new_tokens = max_new_tokens
+        self.max_new_tokens = as_count(max_new_tokens, "max_new_tokens")
         self.input_mode = input_mode
         self.generate = generate
         self.version = 0

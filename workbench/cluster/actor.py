@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from workbench.cluster.start import check_room
-from workbench.envs.channel import _Pickler
+from workbench.envs.channel import TensorPickler
 
 # The least time that an actor gets to be placed and to build its object: it may fetch a model.
 START_SECONDS = 900.0
@@ -118,5 +118,5 @@ def _session() -> str | None:
 def _pack(message: Any) -> bytes:
     """Torch's own pickling is slow for many small tensors, and sends a view's whole storage."""
     stream = io.BytesIO()
-    _Pickler(stream, 5).dump(message)
+    TensorPickler(stream, 5).dump(message)
     return stream.getvalue()

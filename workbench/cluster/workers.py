@@ -1,6 +1,7 @@
 """Rollout workers, and the schedule that lets them sample ahead of the trainer."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,10 +12,13 @@ import torch
 from tensordict import TensorDict
 
 from workbench._base.arguments import as_count
+from workbench.chat.interfaces import Bucket, Probe, Trainable
+from workbench.chat.policy import ChatPolicy
 from workbench.cluster.actor import START_SECONDS, Actor, ActorLostError, as_timeout
 from workbench.cluster.start import check_room
 from workbench.cluster.worker import Worker, identity, pack
 from workbench.distributed import sync
+from workbench.envs.base import EnvBase
 from workbench.envs.chat.env import chat_env
 from workbench.envs.seeding import derive
 
@@ -44,6 +48,28 @@ class _Job:
     batch: TensorDict | None = None
 
 
+@dataclass
+class _Team:
+    """The workers of one batch as a ``WeightReceiver``. A lost worker is passed over."""
+
+    members: list[tuple[_Share, Actor]]
+    timeout: float
+
+    def load_weights(self, bucket: Bucket) -> None:
+        self._call(Worker.load, shared=[self.members[0][1].share(pack(bucket))])
+
+    def finish_sync(self, expected: Probe, version: int) -> float:
+        return max(self._call(Worker.finish, expected, version), default=math.nan)
+
+    def _call(self, function: Callable[..., Any], *args: Any, shared: Any = ()) -> list[Any]:
+        live = [(share, actor) for share, actor in self.members if not share.lost]
+        calls, results = [actor.submit(function, *args, shared=shared) for _, actor in live], []
+        for (share, actor), call in zip(live, calls, strict=True):
+            with _noting(share):
+                results.append(actor.result(call, self.timeout))
+        return results
+
+
 class RolloutWorkers:
     """Ray actors that each build an env and a sampler, and turn prompts into scored episodes.
 
@@ -67,15 +93,15 @@ class RolloutWorkers:
 
     def __init__(
         self,
-        make_env: Callable[[], Any],
-        make_sampler: Callable[[], Any],
+        make_env: Callable[[], EnvBase],
+        make_sampler: Callable[[], ChatPolicy],
         count: int = 1,
         *,
         options: Mapping[str, Any] | None = None,
         timeout: float = 1800.0,
         retries: int = 2,
     ) -> None:
-        if not callable(make_env) or not callable(make_sampler) or hasattr(make_sampler, "format"):
+        if any(not callable(f) or isinstance(f, ChatPolicy) for f in (make_env, make_sampler)):
             raise TypeError(
                 "Each worker builds its own env and sampler, so pass functions that return them, "
                 "as in RolloutWorkers(lambda: wb.ChatEnv(...), lambda: wb.vLLMWrapper...)."
@@ -89,10 +115,10 @@ class RolloutWorkers:
         self.pids: list[int | None] = [None] * self.count
         self._actors = [self._spawn(worker) for worker in range(self.count)]
         self._jobs: list[_Job] = []
-        self._policy: Any = None
+        self._policy: Trainable  # Of the last `collect`, once there are `_terms`.
         self._terms: Any = None
 
-    def collect(self, policy: Any, *, max_staleness: int = 0, seed: int = 0) -> TensorDict:
+    def collect(self, policy: Trainable, *, max_staleness: int = 0, seed: int = 0) -> TensorDict:
         """The env's next batch, as ``wb.episodes`` gives it.
 
         With ``max_staleness`` above 0, the workers go on to later batches with the policy's
@@ -122,7 +148,7 @@ class RolloutWorkers:
         """Wait for the batches that are under way, and return them without collecting them."""
         return [self._finish(job) for job in self._jobs]
 
-    def put_back(self, batches: Sequence[TensorDict], policy: Any, **terms: int) -> None:
+    def put_back(self, batches: Sequence[TensorDict], policy: Trainable, **terms: int) -> None:
         """Take what ``ahead`` gave as the next batches, for ``collect(policy, **terms)``."""
         self._adopt(policy, **terms)
         base, self._jobs = chat_env(self.env), []
@@ -144,7 +170,7 @@ class RolloutWorkers:
     def __repr__(self) -> str:
         return f"RolloutWorkers({self.count} of {self.env!r}, {self.restarts} replaced)"
 
-    def _adopt(self, policy: Any, max_staleness: int, seed: int) -> int:
+    def _adopt(self, policy: Trainable, max_staleness: int, seed: int) -> int:
         """Drop batches that were begun on other terms. Returns the number of teams."""
         if not self._actors:
             raise RuntimeError("These workers have been closed. Make new ones.")
@@ -154,7 +180,7 @@ class RolloutWorkers:
         settings = policy.temperature, policy.max_new_tokens
         terms = base.prompts_per_batch, base.group_size, settings, seed, teams
         moved = self._jobs and self._jobs[0].state != base.state_dict()
-        if moved or policy is not self._policy or terms != self._terms:
+        if moved or terms != self._terms or policy is not self._policy:
             self._jobs.clear()
         self._policy, self._terms = policy, terms
         return teams
@@ -174,22 +200,12 @@ class RolloutWorkers:
 
     def _begin(self, shares: list[_Share]) -> None:
         """Send the weights, a bucket at a time, and then the prompts."""
-        policy, (_, group_size, settings, seed, _) = self._policy, self._terms
+        _, group_size, settings, seed, _ = self._terms
         for share in shares:
             with _noting(share):
                 self._greet(share.worker)
-
-        def everywhere(function: Callable[..., Any], *args: Any, shared: Any = ()) -> None:
-            live = [(share, self._actors[share.worker]) for share in shares if not share.lost]
-            calls = [actor.submit(function, *args, shared=shared) for _, actor in live]
-            for (share, actor), call in zip(live, calls, strict=True):
-                with _noting(share):
-                    actor.result(call, self.timeout)
-
-        for bucket in sync.buckets(policy.model, BUCKET_BYTES):
-            everywhere(Worker.load, shared=[self._actors[0].share(pack(bucket))])
-            bucket.clear()
-        everywhere(Worker.finish, sync.probe(policy), policy.version)
+        team = _Team([(share, self._actors[share.worker]) for share in shares], self.timeout)
+        sync.send_weights(self._policy, team, BUCKET_BYTES)
         for share in shares:
             if not share.lost:
                 order = share.state, (share.prompts, group_size), settings

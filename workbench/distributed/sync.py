@@ -17,11 +17,19 @@ def send_weights(
 ) -> float:
     """Give a receiver the policy's weights and version. Returns their largest gap in log-probs.
 
-    LoRA is merged on the way, and a sharded model is gathered one bucket at a time.
+    LoRA is merged on the way, and a sharded model is gathered one bucket at a time. A bucket has at
+    most ``bucket_bytes``, or else a single tensor.
     """
-    for bucket in buckets(policy.model, bucket_bytes):
-        receiver.load_weights(bucket)
-        bucket.clear()
+    bucket: Bucket = []
+    size = 0
+    for name, weight in weights(policy.model):
+        if bucket and size + weight.nbytes > bucket_bytes:
+            receiver.load_weights(bucket)
+            bucket, size = [], 0
+        bucket.append((name, weight))
+        size += weight.nbytes
+    receiver.load_weights(bucket)
+    del bucket, weight  # The probe needs memory too.
     return receiver.finish_sync(probe(policy), policy.version)
 
 
@@ -68,22 +76,6 @@ def weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 f"{first} and {name} are tied, so an adapter on them cannot be merged. Leave "
                 "both out of the LoRA's target_modules."
             )
-
-
-def buckets(model: nn.Module, max_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
-    """``weights``, in lists of at most ``max_bytes``. A larger tensor has a list to itself.
-
-    Empty each list once it is used, and no more than a list and a tensor are held at a time.
-    """
-    bucket: Bucket = []
-    size = 0
-    for name, weight in weights(model):
-        if bucket and size + weight.nbytes > max_bytes:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append((name, weight))
-        size += weight.nbytes
-    yield bucket
 
 
 @torch.no_grad()

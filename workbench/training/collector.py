@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from tensordict import TensorDict
 
+from workbench._base.arguments import as_count
+from workbench.chat.policy import ChatPolicy
 from workbench.envs.acting import Policy
 from workbench.envs.base import EnvBase
-from workbench.envs.batched import make_env
+from workbench.envs.batched import Maker, make_env
 from workbench.envs.records import concatenate, stack
 from workbench.envs.seeding import derive
-from workbench.training.collector_loop import Loop, weights_of
+from workbench.training.collector_runner import Runner
 
 
 class Collector:
@@ -55,13 +57,10 @@ class Collector:
         seed: int | None = None,
     ) -> None:
         sizes = {"frames_per_batch": frames_per_batch, "episodes_per_batch": episodes_per_batch}
-        for name, size in (sizes | {"total_frames": total_frames}).items():
-            if size is not None and (not hasattr(size, "__index__") or size < 1):
-                raise ValueError(f"{name} must be None or a whole number above 0, not {size!r}.")
-        if not isinstance(workers, int) or workers < 0:
-            raise ValueError(f"workers must be a whole number of at least 0, not {workers!r}.")
+        workers = as_count(workers, "workers", least=0)
+        total_frames = None if total_frames is None else as_count(total_frames, "total_frames")
         for name, size in sizes.items():
-            if size and workers and size % workers:
+            if size is not None and as_count(size, name) % (workers or 1):
                 raise ValueError(f"{name} must be a multiple of {workers} workers, not {size}.")
         if buffer is not None and not callable(getattr(buffer, "extend", None)):
             raise TypeError(f"buffer needs an extend method, as a ReplayBuffer has: {buffer!r}.")
@@ -77,15 +76,18 @@ class Collector:
         frames, episodes = (size and size // (workers or 1) for size in sizes.values())
         if not workers:
             self.env = env if isinstance(env, EnvBase) else make_env(env)
-            self._loop = Loop(self.env, policy, frames, episodes, device, seed)
+            self._runner = Runner(self.env, policy, frames, episodes, device, seed)
             return
         from workbench.envs.workers import Workers
 
-        seed = int(torch.randint(2**31, ())) if seed is None else seed
-        start = partial(_start_loop, env, policy, frames, episodes, device)
-        self._workers = Workers(
-            [partial(start, derive(seed, i), i, workers) for i in range(workers)]
-        )
+        def start(seed: int, index: int) -> Runner:
+            own = make_env(maker, derive(seed, 0))
+            runner = Runner(own, policy, frames, episodes, device, seed, (index, workers))
+            runner.set_policy(policy)
+            return runner
+
+        maker, seed = cast(Maker, env), int(torch.randint(2**31, ())) if seed is None else seed
+        self._workers = Workers([partial(start, derive(seed, i), i) for i in range(workers)])
 
     def collect(self) -> TensorDict:
         """The next batch, whatever `total_frames` says."""
@@ -93,7 +95,7 @@ class Collector:
             parts = list(self._each("collect").values())
             batch = stack(parts, 0) if self._stacks else concatenate(parts)
         else:
-            batch = self._loop.collect()
+            batch = self._runner.collect()
         if self.storing_device is not None:
             batch = batch.to(self.storing_device)
         if self.buffer is not None:
@@ -111,14 +113,16 @@ class Collector:
         Workers get the weights and settings of a language model, and a new copy of any other
         policy. In this process the live policy acts, so only a switch does anything.
         """
-        weights = weights_of(self.policy) if policy is None or policy is self.policy else None
-        self.policy = self.policy if policy is None else policy
+        same = policy is None or policy is self.policy
+        policy = self.policy = self.policy if policy is None else policy
+        model = getattr(policy, "model", None) if isinstance(policy, ChatPolicy) else None
         if not self._count:
-            self._loop.policy = self.policy
-        elif weights is None:
-            self._each("set_policy", self.policy)
+            self._runner.policy = policy
+        elif same and isinstance(model, torch.nn.Module):
+            plain = {k: v for k, v in vars(policy).items() if isinstance(v, int | float | str)}
+            self._each("update_policy", dict(model.state_dict()), plain)
         else:
-            self._each("load_weights", weights, _settings(self.policy))
+            self._each("set_policy", policy)
 
     def _each(self, method: str, *args: Any) -> dict[int, Any]:
         return self._workers.call(method, dict.fromkeys(range(self._count), args))
@@ -135,24 +139,3 @@ class Collector:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _start_loop(
-    maker: Any,
-    policy: Any,
-    frames: Any,
-    episodes: Any,
-    device: Any,
-    seed: int,
-    index: int,
-    count: int,
-) -> Loop:
-    env = make_env(maker, derive(seed, 0))
-    loop = Loop(env, policy, frames, episodes, device, seed, (index, count))
-    loop.set_policy(policy)
-    return loop
-
-
-def _settings(policy: Any) -> dict[str, Any]:
-    """A policy's plain attributes, such as its version and its temperature."""
-    return {key: v for key, v in vars(policy).items() if isinstance(v, bool | int | float | str)}

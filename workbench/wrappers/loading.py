@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from workbench._base.arguments import as_count
 from workbench.wrappers.view import causal_lm
 
 
@@ -82,9 +83,8 @@ def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
     except ImportError:
         raise ImportError("LoRA needs peft. Install it with: pip install peft") from None
     if isinstance(lora, int):
-        if lora < 1:
-            raise ValueError(f"The LoRA rank must be 1 or more, not {lora}.")
-        lora = peft.LoraConfig(r=lora, lora_alpha=32, target_modules="all-linear")
+        rank = as_count(int(lora), "The LoRA rank")
+        lora = peft.LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear")
     with torch.random.fork_rng(devices=[], enabled=seed is not None):
         if seed is not None:
             torch.default_generator.manual_seed(seed)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
+from workbench.chat.interfaces import Sampling
 from workbench.wrappers.padded import PaddedModel
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree.decoding import TreeDecoder
@@ -58,19 +59,6 @@ def choose_route(model: nn.Module, try_tree: bool = True) -> Route:
         return Route("padded", reason, cached=False)
 
 
-def context_length(model: nn.Module) -> int | None:
-    """The longest sequence whose tokens' log-probs do not depend on what comes after them."""
-    config = causal_lm(model).config.get_text_config()
-    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        # Past this length longrope changes the frequencies of every position, earlier ones too.
-        # Dynamic RoPE does so past max_position_embeddings.
-        if settings.get("rope_type") == "longrope":
-            limits.append(settings["original_max_position_embeddings"])
-    return min((limit for limit in limits if limit and limit > 0), default=None)
-
-
 def _try_tree(model: nn.Module) -> Route:
     if getattr(causal_lm(model).config.get_text_config(), "attn_temperature_tuning", False):
         raise NotImplementedError("it scales attention by a token's index, not by its position")
@@ -105,7 +93,7 @@ def _inspect_branches(model: TreeModel) -> bool:
 def _compare(model: nn.Module, decode: _Decode, score: _Score) -> None:
     plain = view(causal_lm(model))
     prompts = _prompts(plain)
-    replies = Replies([3, 2], frozenset(), 1.0, torch.Generator().manual_seed(0))
+    replies = Replies([3, 2], frozenset(), Sampling(1.0, torch.Generator().manual_seed(0)))
     decode(prompts, replies)
     samples = replies.samples()
     rows = [torch.cat([p, sample.tokens]) for p, sample in zip(prompts, samples, strict=True)]

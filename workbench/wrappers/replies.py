@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from workbench.chat.interfaces import Sample
+from workbench.chat.interfaces import Sample, Sampling
 
 _BLOCK = 256
 
@@ -17,21 +17,17 @@ class Replies:
     how rows are batched, or on when the others finish.
     """
 
-    def __init__(
-        self,
-        limits: Sequence[int],
-        stop_ids: Set[int],
-        temperature: float,
-        generator: torch.Generator | None,
-    ) -> None:
+    def __init__(self, limits: Sequence[int], stop_ids: Set[int], sampling: Sampling) -> None:
         self.limits = limits
         self.stop_ids = stop_ids
-        self.temperature = temperature
+        self.temperature = sampling.temperature
         self.tokens: list[list[int]] = [[] for _ in limits]
         self._scores: list[list[tuple[float, float]]] = [[] for _ in limits]
         # In (0, 1], so that a token of probability 0 is never the first to reach the mark.
         shape = (len(limits), max(limits, default=0), 2)
-        self._marks = 1 - torch.rand(shape, generator=generator) if temperature else None
+        self._marks = (
+            1 - torch.rand(shape, generator=sampling.generator) if self.temperature else None
+        )
 
     def remaining(self, row: int) -> int:
         """How many more tokens this row may get; 0 once it has stopped."""

@@ -8,18 +8,17 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from workbench._base.arguments import as_count
 from workbench.chat import interfaces
-from workbench.chat.interfaces import Bucket, Probe, Sample, Sampling
-from workbench.chat.policy import ChatPolicy
+from workbench.chat.interfaces import Bucket, Probe, Sample, Sampling, Trainable
 from workbench.distributed import ranks, sync
 from workbench.distributed.shards import Shards, check_same
-from workbench.wrappers import inputs, loading, probe, threads
+from workbench.wrappers import loading, probe, threads
+from workbench.wrappers.base import Wrapper
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree import shortcuts
@@ -30,7 +29,7 @@ from workbench.wrappers.view import causal_lm, checkpoint_layers, fingerprint, f
 logger = logging.getLogger("workbench")
 
 
-class TransformersWrapper(ChatPolicy):
+class TransformersWrapper(Wrapper):
     """Samples from a causal language model and scores tokens, each distinct prefix once.
 
     The sampled distribution is ``softmax(logits / temperature)``, and so is the trained one.
@@ -65,20 +64,21 @@ class TransformersWrapper(ChatPolicy):
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        inputs.refuse_truncation(options)
+        super().__init__(model, tokenizer, seed, **options)
         if path not in ("auto", "tree", "padded"):
             raise ValueError(f"path must be 'auto', 'tree' or 'padded', not {path!r}.")
         if token_budget is None:
             token_budget = 1024 if next(model.parameters()).is_cpu else 8192
-        self.token_budget = as_count(token_budget, "token_budget")
-        self.cache_tokens = as_count(cache_tokens, "cache_tokens")
-        tokenizer = inputs.chat_format(tokenizer, model, options)
+        if min(token_budget, cache_tokens) < 1:
+            raise ValueError(
+                f"token_budget and cache_tokens must be positive, not {token_budget} and "
+                f"{cache_tokens}."
+            )
+        self.token_budget, self.cache_tokens = token_budget, cache_tokens
         threads.keep_to_quota()
-        super().__init__(tokenizer, context_length=probe.context_length(model), **options)
         self.model = model
         self.autocast = autocast
         self.gradient_checkpointing = gradient_checkpointing
-        self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.tokens_computed = 0
         self._shards: Shards | None = None  # Set by `shard`.
         self._awaited: dict[str, Tensor] | None = None  # The weights that a push has yet to bring.
@@ -129,12 +129,8 @@ class TransformersWrapper(ChatPolicy):
         return self.route.path
 
     @property
-    def tokenizer(self) -> Any:
-        return self.format.tokenizer
-
-    @property
     def device(self) -> torch.device:
-        return self.model.get_input_embeddings().weight.device
+        return self._embeddings().device
 
     def parameters(self) -> list[torch.nn.Parameter]:
         """The weights to train."""
@@ -148,7 +144,7 @@ class TransformersWrapper(ChatPolicy):
         twin._shards = Shards(twin, self.device.type)
         return twin
 
-    def sync(self, source: interfaces.Trainable) -> None:
+    def sync(self, source: Trainable) -> None:
         """Take on the weights and the version of a policy with the same layers and adapters."""
         sync.copy_state(source.model.state_dict(keep_vars=True), self.model)
         self.version = source.version
@@ -229,28 +225,18 @@ class TransformersWrapper(ChatPolicy):
         finally:
             self._quick.pop(threading.get_ident(), None)
 
-    def sample(
-        self,
-        prompts: Sequence[Tensor],
-        max_new_tokens: Sequence[int],
-        sampling: Sampling | None = None,
-    ) -> list[Sample]:
-        """A reply to each prompt, up to and with its stop token. Temperature 0 is greedy."""
-        sampling = sampling or Sampling(self.temperature, self.generator)
-        sample = self._sample_on_ranks if self._shards else self._sample_here
-        return sample(self._checked(prompts, max_new_tokens), list(max_new_tokens), sampling)
-
     def log_probs(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor], *, temperature: float | None = None
     ) -> list[Tensor]:
         """Each masked token's log-prob given the tokens before it, and 0 elsewhere."""
-        return [row[:, 0] for row in self._score(tokens, masks, temperature, entropy=False)]
+        rows = self._score(*self._scoring_arguments(tokens, masks, temperature), entropy=False)
+        return [row[:, 0] for row in rows]
 
     def log_probs_and_entropy(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """``log_probs``, and the entropy of the distribution that each token was drawn from."""
-        rows = self._score(tokens, masks, None, entropy=True)
+        rows = self._score(*self._scoring_arguments(tokens, masks, None), entropy=True)
         return [row[:, 0] for row in rows], [row[:, 1] for row in rows]
 
     def micro_batches(self, tokens: Sequence[Tensor]) -> list[list[int]]:
@@ -268,11 +254,14 @@ class TransformersWrapper(ChatPolicy):
             f"max_new_tokens={self.max_new_tokens})"
         )
 
+    def _embeddings(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
     @torch.no_grad()
-    def _sample_here(
-        self, prompts: list[Tensor], limits: list[int], sampling: Sampling
-    ) -> list[Sample]:
-        replies = Replies(limits, self.format.stop_ids, sampling.temperature, sampling.generator)
+    def _sample(self, prompts: list[Tensor], limits: list[int], sampling: Sampling) -> list[Sample]:
+        if self._shards:
+            return self._sample_on_ranks(prompts, limits, sampling)
+        replies = Replies(limits, self.format.stop_ids, sampling)
         with self._precision():
             if self.path == "tree":
                 self.tokens_computed += self._decoder(sampling).decode(prompts, replies)
@@ -293,23 +282,10 @@ class TransformersWrapper(ChatPolicy):
         assert self._shards
         check_same(prompts)
         local = self._twin(self._shards.gather(self.device, self.autocast))
-        sample = partial(local._sample_here, prompts, sampling=sampling)
+        sample = partial(local._sample, prompts, sampling=sampling)
         samples = self._shards.sample(sample, depth_first(prompts), limits)
         self.tokens_computed = local.tokens_computed
         return samples
-
-    def _score(
-        self,
-        tokens: Sequence[Tensor],
-        masks: Sequence[Tensor],
-        temperature: float | None,
-        entropy: bool,
-    ) -> list[Tensor]:
-        tokens = self._checked(tokens, [0] * len(tokens))
-        masks = inputs.mask_rows(masks, tokens)
-        temperature = (self.temperature if temperature is None else temperature) or 1.0
-        score = self._score_on_ranks if self._shards else self._score_here
-        return score(tokens, masks, temperature, entropy)
 
     @ranks.collective
     def _score_on_ranks(
@@ -321,7 +297,7 @@ class TransformersWrapper(ChatPolicy):
         local.token_budget = sys.maxsize  # A part is one pass, as it is on every other rank.
         live = [row for row, mask in enumerate(masks) if mask.any()]
         scores = self._shards.score(
-            partial(local._score_here, temperature=temperature, entropy=entropy),
+            partial(local._score, temperature=temperature, entropy=entropy),
             list(zip(tokens, masks, strict=True)),
             [[live[i] for i in part] for part in self._passes([tokens[row] for row in live])],
             torch.zeros(sum(map(len, tokens)), 1 + entropy, device=self.device),
@@ -329,9 +305,11 @@ class TransformersWrapper(ChatPolicy):
         self.tokens_computed = local.tokens_computed
         return scores
 
-    def _score_here(
+    def _score(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor], temperature: float, entropy: bool
     ) -> list[Tensor]:
+        if self._shards:
+            return self._score_on_ranks(list(tokens), list(masks), temperature, entropy)
         quick = self._quick.get(threading.get_ident()) if torch.is_grad_enabled() else None
         options = {} if quick is None else {"quick": quick}
         out = [torch.zeros(len(row), 1 + entropy, device=self.device) for row in tokens]
@@ -399,18 +377,15 @@ class TransformersWrapper(ChatPolicy):
         return plain and whole and self.path == "tree" and self.device.type == "cpu"
 
     def _own_tape(self) -> shortcuts.Tape | None:
-        tape = self._tape
-        return (
-            tape
-            if tape and tape.thread == threading.get_ident() and self._takes_shortcuts()
-            else None
-        )
+        own = self._tape is not None and self._tape.thread == threading.get_ident()
+        return self._tape if own and self._takes_shortcuts() else None
 
     def _precision(self) -> AbstractContextManager[Any]:
         if self.autocast is None:
             return nullcontext()
         return torch.autocast(self.device.type, self.autocast)
 
-    def _checked(self, rows: Sequence[Tensor], growth: Sequence[int]) -> list[Tensor]:
-        words = self.model.get_input_embeddings().weight.shape[0]
-        return inputs.token_rows(rows, growth, words, self.context_length)
+
+if TYPE_CHECKING:
+    _fits: tuple[type[Trainable], type[interfaces.Generator], type[interfaces.WeightReceiver]]
+    _fits = TransformersWrapper, TransformersWrapper, TransformersWrapper

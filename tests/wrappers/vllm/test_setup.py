@@ -3,7 +3,6 @@
 import json
 import threading
 import tomllib
-from dataclasses import make_dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
 from pathlib import Path
@@ -103,10 +102,3 @@ def test_the_extra_has_the_supported_range():
     assert project["optional-dependencies"]["vllm"] == [vllm_versions.REQUIREMENT]
     for version in ("0.27.0", "0.32.0+cpu", "0.35.1"):
         vllm_versions.check(version, "It")
-
-
-@pytest.mark.parametrize(
-    "fields, chosen", [(["level"], "level"), (["level", "mode"], "mode"), (["mode"], "mode")]
-)
-def test_compilation_is_set_by_the_name_that_the_release_takes(fields, chosen):
-    assert vllm_versions.no_compilation(make_dataclass("Config", fields)) == {chosen: 0}

@@ -2,19 +2,18 @@
 
 import logging
 import os
-import random
-import signal
 import socket
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
+from workbench._base import random_state
+from workbench._base.interrupts import uninterrupted
 from workbench.distributed import ranks
 from workbench.wrappers import loading
 from workbench.wrappers.vllm import versions
@@ -70,9 +69,10 @@ class LocalEngine:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }.items():
             os.environ.setdefault(key, value)
-        with _generators_kept(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with ExitStack() as after, warnings.catch_warnings(action="ignore", category=FutureWarning):
+            # vLLM seeds the global generators when it starts.
+            after.callback(random_state.restore_globals, random_state.global_states())
             from vllm import LLM
-            from vllm.config import CompilationConfig
             from vllm.platforms import current_platform
 
             if not current_platform.device_type:
@@ -90,7 +90,7 @@ class LocalEngine:
                 dtype = loading.pick_autocast(torch.device("cuda")) or torch.float32
                 defaults |= {"dtype": dtype, "gpu_memory_utilization": 0.3}
             if (defaults | options).get("enforce_eager"):
-                defaults["compilation_config"] = versions.no_compilation(CompilationConfig)
+                defaults["compilation_config"] = {"mode": 0}
             self._running[self] = LLM(name, **defaults | options)
         config = self._llm.llm_engine.model_config
         self.dtype, self.context_length = config.dtype, config.max_model_len
@@ -110,12 +110,15 @@ class LocalEngine:
         # vLLM's sampler would spend longer compiling one small function than a CPU gains from it.
         eager = partial(torch.compiler.set_stance, "force_eager") if self._on_cpu else nullcontext
         outputs = []
-        with self._lock, _interrupts() as interrupted, eager():
+        # An engine that is cut off in mid-step stays broken, so Ctrl-C waits for the step to end.
+        with self._lock, uninterrupted(second_forces=False) as waiting, eager():
             engine = self._llm.llm_engine
             try:
                 self._llm.enqueue(prompts, settings, use_tqdm=False)
-                while engine.has_unfinished_requests() and not interrupted:
+                while engine.has_unfinished_requests():
                     outputs += [output for output in engine.step() if output.finished]
+                    if waiting:
+                        waiting.pop()()
             finally:
                 if left := list(engine.output_processor.request_states):
                     engine.abort_request(left, internal=True)  # Or the next call would get them.
@@ -123,7 +126,7 @@ class LocalEngine:
         return [_completion(out) for out in sorted(outputs, key=lambda out: int(out.request_id))]
 
     def reload(self, folder: str) -> None:
-        with self._lock, _interrupts():
+        with self._lock, uninterrupted(second_forces=False):
             self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
     def reset_cache(self) -> bool:
@@ -143,33 +146,3 @@ def _completion(output: Any) -> Completion:
         [{token: entry.logprob for token, entry in step.items()} for step in reply.logprobs],
         [entries[token].logprob for token, entries in scored],
     )
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """vLLM seeds the global generators when it starts."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-@contextmanager
-def _interrupts() -> Iterator[list[Any]]:
-    """Note Ctrl-C, and raise it after the block. An engine cut off in mid-step stays broken."""
-    noted: list[Any] = []
-    previous = signal.getsignal(signal.SIGINT)
-    main = threading.current_thread() is threading.main_thread()
-    if not main or previous is not signal.default_int_handler:  # Another handler may want to go on.
-        yield noted
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: noted.append(arguments))
-    try:
-        yield noted
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if noted:
-        raise KeyboardInterrupt

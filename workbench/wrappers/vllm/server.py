@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import torch
 
+from workbench._base.arguments import as_count
 from workbench.wrappers.vllm import versions
 from workbench.wrappers.vllm.engine import Completion, Request
 
@@ -32,11 +33,9 @@ class ServerEngine:
         self._address = urlsplit(self.url)
         if self._address.scheme not in ("http", "https") or not self._address.hostname:
             raise ValueError(f"The url must be like http://127.0.0.1:8000, not {url!r}.")
-        if not 0 < timeout < math.inf or retries < 0:
-            raise ValueError(
-                f"timeout must be above 0 and retries 0 or more, not {timeout} and {retries}."
-            )
-        self.timeout, self.retries = timeout, retries
+        if not 0 < timeout < math.inf:
+            raise ValueError(f"timeout must be above 0, not {timeout}.")
+        self.timeout, self.retries = timeout, as_count(retries, "retries", least=0)
         version = (self._call("/version", optional=True) or {}).get("version")
         if not isinstance(version, str):
             raise ValueError(f"{self.url} is not a vLLM server. Start one with: {COMMAND}")

@@ -1,9 +1,7 @@
-"""The vLLM releases that are supported, and all that differs between releases."""
+"""The vLLM releases that are supported, and the sampling fields that they differ in."""
 
-import dataclasses
 import re
 from importlib import metadata
-from typing import Any
 
 # 0.27 is the first release for torch 2.13. `scripts/check-vllm-release` reads a release's source
 # for all that this package relies on; run it before the range is widened.
@@ -36,9 +34,3 @@ def installed() -> str:
         raise ImportError(f"vLLM is not installed. {_INSTALL}") from None
     check(version, "This environment")
     return version
-
-
-def no_compilation(config: Any) -> dict[str, int]:
-    """Arguments for ``CompilationConfig``, whose ``level`` became ``mode`` and went in 0.18."""
-    names = {field.name for field in dataclasses.fields(config)}
-    return {"mode" if "mode" in names else "level": 0}

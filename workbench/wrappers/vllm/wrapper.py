@@ -1,22 +1,23 @@
 """A vLLM engine as a policy."""
 
 import os
+import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
+from workbench.chat import interfaces
 from workbench.chat.interfaces import Bucket, Probe, Sample, Sampling, Trainable
-from workbench.chat.policy import ChatPolicy
 from workbench.distributed import sync
-from workbench.wrappers import inputs, probe
+from workbench.wrappers.base import Wrapper, refuse_truncation
 from workbench.wrappers.vllm.engine import Engine, LocalEngine, Request
 from workbench.wrappers.vllm.server import ServerEngine
 from workbench.wrappers.vllm.staging import Staging, load_skeleton
 
 
-class vLLMWrapper(ChatPolicy):
+class vLLMWrapper(Wrapper):
     """Samples and scores with vLLM, in this process or at a URL. Make one with ``from_pretrained``.
 
     It reads and writes what ``TransformersWrapper`` does, less the entropy, and has no gradients.
@@ -48,18 +49,14 @@ class vLLMWrapper(ChatPolicy):
         tolerance: float | None = None,
         **options: Any,
     ) -> None:
-        inputs.refuse_truncation(options)
+        super().__init__(skeleton, tokenizer, seed, **options)
         if sync_folder is not None and not os.path.isdir(sync_folder):
             raise FileNotFoundError(f"There is no folder {sync_folder} for the sync. Make it.")
-        limit = min(engine.context_length, probe.context_length(skeleton) or engine.context_length)
-        format = inputs.chat_format(tokenizer, skeleton, options)
-        super().__init__(format, context_length=limit, **options)
+        self.context_length = min(engine.context_length, self.context_length or sys.maxsize)
         self.dtype, self.url = engine.dtype, engine.url
-        self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.sync_folder, self.bucket_bytes, self.tolerance = sync_folder, bucket_bytes, tolerance
         self._engine = engine
         self._skeleton = skeleton
-        self._words = skeleton.get_input_embeddings().weight.shape[0]
         self._staging: Staging | None = None
         self._probe: Probe | None = None  # Of the last sync.
         self._torn = False  # Whether the engine's weights are in doubt.
@@ -87,7 +84,7 @@ class vLLMWrapper(ChatPolicy):
             retries: Further tries after a server could not be reached.
             **options: For the constructor.
         """
-        inputs.refuse_truncation(options)
+        refuse_truncation(options)
         name, engine_options = os.path.expanduser(name), engine_options or {}
         if url is not None and engine_options:
             raise ValueError("A server has its own settings. Give engine_options to `vllm serve`.")
@@ -103,19 +100,7 @@ class vLLMWrapper(ChatPolicy):
             engine.close()
             raise
 
-    @property
-    def tokenizer(self) -> Any:
-        return self.format.tokenizer
-
-    def sample(
-        self,
-        prompts: Sequence[Tensor],
-        max_new_tokens: Sequence[int],
-        sampling: Sampling | None = None,
-    ) -> list[Sample]:
-        """A reply to each prompt, up to and with its stop token. Temperature 0 is greedy."""
-        prompts = inputs.token_rows(prompts, max_new_tokens, self._words, self.context_length)
-        sampling = sampling or Sampling(self.temperature, self.generator)
+    def _sample(self, prompts: list[Tensor], limits: list[int], sampling: Sampling) -> list[Sample]:
         stops = self.format.stop_ids
         # Only the format's stop ids end a reply, not those that the engine finds for itself.
         fields = {"ignore_eos": True, "stop_token_ids": sorted(stops), "logprobs": 0}
@@ -124,11 +109,11 @@ class vLLMWrapper(ChatPolicy):
             seeds = torch.randint(2**62, (len(prompts),), generator=sampling.generator).tolist()
         requests = [
             (prompt.tolist(), fields | {"temperature": temperature, "max_tokens": n, "seed": seed})
-            for prompt, n, seed in zip(prompts, max_new_tokens, seeds, strict=True)
+            for prompt, n, seed in zip(prompts, limits, seeds, strict=True)
             if n
         ]
         replies, samples = iter(self._complete(requests)), []
-        for limit in max_new_tokens:
+        for limit in limits:
             tokens, steps, _ = next(replies) if limit else ([], [], [])
             scores = torch.tensor([step[token] for token, step in zip(tokens, steps, strict=True)])
             stopped = bool(tokens) and tokens[-1] in stops
@@ -149,10 +134,8 @@ class vLLMWrapper(ChatPolicy):
 
         vLLM scores a prompt at temperature 1 only. At any other, each token is a request.
         """
-        tokens = inputs.token_rows(tokens, [0] * len(tokens), self._words, self.context_length)
-        masks = inputs.mask_rows(masks, tokens)
-        temperature = _allowed(self.temperature if temperature is None else temperature) or 1.0
-        return _score(self._complete, tokens, masks, temperature)
+        tokens, masks, temperature = self._scoring_arguments(tokens, masks, temperature)
+        return _score(self._complete, tokens, masks, _allowed(temperature))
 
     def sync(self, source: Trainable) -> float:
         """Take on a policy's weights, LoRA merged, and its version. Returns the log-prob gap."""
@@ -210,6 +193,9 @@ class vLLMWrapper(ChatPolicy):
             f"temperature={self.temperature}, max_new_tokens={self.max_new_tokens})"
         )
 
+    def _embeddings(self) -> Tensor:
+        return self._skeleton.get_input_embeddings().weight
+
     def _complete(self, requests: Sequence[Request]) -> list[Any]:
         if self._torn:
             raise RuntimeError("The last sync failed, so the weights are in doubt. Sync again.")
@@ -263,3 +249,10 @@ def _allowed(temperature: float) -> float:
     if temperature and not 0.01 <= temperature <= 2:  # vLLM would raise a lower one, silently.
         raise ValueError(f"vLLM takes a temperature of 0, or from 0.01 to 2, not {temperature}.")
     return temperature
+
+
+if TYPE_CHECKING:
+    _fits: tuple[
+        type[interfaces.Generator], type[interfaces.Scorer], type[interfaces.WeightReceiver]
+    ]
+    _fits = vLLMWrapper, vLLMWrapper, vLLMWrapper

@@ -1,16 +1,17 @@
-"""The loop behind a `Collector`: one env, one policy, and the episodes under way."""
+"""The work behind a `Collector`: one env, one policy, and the episodes under way."""
 
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict
-from torch import nn
 
-from workbench.chat.policy import ChatPolicy
+from workbench.chat.interfaces import Trainable
 from workbench.chat.rollouts import episodes as chat_episodes
-from workbench.envs.acting import act, session
+from workbench.distributed import sync
+from workbench.envs.acting import Policy, act, session
 from workbench.envs.base import EnvBase
 from workbench.envs.chat.env import ChatEnv
 from workbench.envs.records import concatenate, device_of
@@ -18,27 +19,20 @@ from workbench.envs.records import concatenate, device_of
 TRAJECTORY = ("collector", "traj_ids")
 
 
-def weights_of(policy: Any) -> dict[str, Any] | None:
-    """The state of a language model, or None for another kind of policy."""
-    model = getattr(policy, "model", None) if isinstance(policy, ChatPolicy) else None
-    return dict(model.state_dict()) if isinstance(model, nn.Module) else None
-
-
-class Loop:
+class Runner:
     """Collects batches of `frames` or of `episodes`, as one of several workers `(index, count)`."""
 
     def __init__(
         self,
         env: EnvBase,
-        policy: Any,
+        policy: Policy | None,
         frames: int | None,
         episodes: int | None,
         device: Any,
         seed: int | None,
         place: tuple[int, int] = (0, 1),
     ) -> None:
-        self.base: EnvBase = getattr(env, "base_env", env)
-        self.rows, self.chat = env.batch_size.numel(), isinstance(self.base, ChatEnv)
+        self.rows, self.chat = env.batch_size.numel(), isinstance(env.base_env, ChatEnv)
         if self.chat and (frames or episodes):
             raise ValueError(
                 "A ChatEnv's batch is prompts_per_batch x group_size episodes. Set those, and "
@@ -70,13 +64,15 @@ class Loop:
         return torch.arange(self.numbered - n, self.numbered) * self.count + self.index
 
     @property
-    def _act(self) -> Any:
-        return self.policy if self.policy is None or self.device is None else self._act_on_device
+    def _act(self) -> Policy | None:
+        if self.policy is None or self.device is None:
+            return self.policy
+        return partial(self._act_on_device, self.policy)
 
-    def _act_on_device(self, td: TensorDict) -> TensorDict:
+    def _act_on_device(self, policy: Policy, td: TensorDict) -> TensorDict:
         moved = td.to(self.device).copy()
         before, home = dict(moved.items()), device_of(td)
-        for key, value in act(self.policy, moved).items():
+        for key, value in act(policy, moved).items():
             if before.get(key) is not value or not isinstance(value, torch.Tensor):
                 td.set(key, value.to(home))
         return td
@@ -100,9 +96,9 @@ class Loop:
     def _steps(self, most: int | None, stop_at_end: bool) -> TensorDict:
         # New episodes start after an error, an interrupt, or another's use of the env.
         env, td, self.td = self.env, self.td, None
-        if td is None or self.resets != self.base._resets:
+        if td is None or self.resets != env.base_env.times_reset:
             td, self.ids, self.unfinished = env.reset(), self._new_ids(self.rows), {}
-        batch = env._run_together(td, self._act, most, stop_at_end)
+        batch = env.rollout_from(td, self._act, most, stop_at_end)
         ended = batch["next", "done"].reshape(self.rows, -1).cpu()
         # The ids that rows take when they start again, given out in the order of time.
         fresh = torch.full(ended.shape[::-1], -1).masked_scatter(
@@ -110,12 +106,12 @@ class Loop:
         )
         ids = torch.cat([self.ids[None], fresh]).cummax(0).values.T
         self.ids, self.td = ids[:, -1], env.advance(batch[..., -1])
-        self.resets = self.base._resets
+        self.resets = env.base_env.times_reset
         return batch.set(TRAJECTORY, ids[:, :-1].reshape(batch.batch_size).clone())
 
     def _finish_some(self) -> None:
         if not self.env.batch_locked:
-            rollout = self.env._run_each_row(self.env.reset(), self._act, None)
+            rollout = self.env.rollout_from(self.env.reset(), self._act)
             for row, number in zip(rollout.unbind(0), self._new_ids(len(rollout)), strict=True):
                 row = row[: int(row["valid"].sum())].exclude("valid")
                 self.finished.append(row.set(TRAJECTORY, number.repeat(len(row))))
@@ -127,15 +123,15 @@ class Loop:
             if row["next", "done"][-1]:
                 self.finished.append(concatenate(self.unfinished.pop(i)))
 
-    def set_policy(self, policy: Any) -> None:
+    def set_policy(self, policy: Policy | None) -> None:
         """In a worker: act with this copy, whose generator must not repeat the other copies'."""
         self.policy = policy
         if isinstance(generator := getattr(policy, "generator", None), torch.Generator):
             generator.manual_seed(int(torch.randint(2**31, ())))
 
-    def load_weights(self, weights: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    def update_policy(self, weights: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         """In a worker: bring the copy of the policy up to date."""
-        self.policy.model.load_state_dict(weights)
+        sync.copy_state(weights, cast(Trainable, self.policy).model)
         vars(self.policy).update(settings)
 
     def close(self) -> None:
