@@ -6,6 +6,7 @@ from functools import cache
 from os.path import commonprefix
 from pathlib import Path
 
+import jinja2
 import pytest
 
 import workbench as wb
@@ -147,12 +148,17 @@ def test_tool_calls_go_on_as_the_template_writes_them_or_are_refused(name):
         assistant("A2"),
     ]
     if reason := refusal(name, "tools"):
-        assert re.search("drops|rejects", reason) and "inline_tools=True" in reason
-        try:  # The refusal is deserved: the stock rendering fails too, or loses something.
-            text = stock(name, messages[:3], [tool_schema(lookup)])
-        except Exception:
-            return
-        assert "W1" not in text or "found 8" not in text
+        assert "inline_tools=True" in reason
+        # The reason says exactly what goes wrong in the stock rendering.
+        asked = name, messages[:3], [tool_schema(lookup)]
+        if "rejects" in reason:
+            with pytest.raises(jinja2.TemplateError) as raised:
+                stock(*asked)
+            assert str(raised.value).rstrip(".") in reason
+        else:
+            text, parts = stock(*asked), {"tool calls": "W1", "tool results": "found 8 w1"}
+            lost = [part for part, words in parts.items() if words not in text]
+            assert "U1" in text and f"drops {' and '.join(lost)}." in reason
     else:
         if name not in ("gptoss", "llama3_1", "llama3_2"):  # These take one call a turn.
             messages[3:5] = call("W2", "W4")
