@@ -134,7 +134,7 @@ class Returns(Counter):
     [
         (lambda: type("Env", (wb.EnvBase,), {"step": None}), "Name it _step"),
         (lambda: Counter().rollout(0), "at least 1, not 0"),
-        (lambda: Counter().rollout(2.5), "at least 1, not 2.5"),
+        (lambda: Counter().rollout(2.5), "whole number, not 2.5"),
         (lambda: Counter().rollout(constant(0)), "policy by name"),
         (lambda: Counter().rollout(break_when_any_done=False), "never ends"),
         (lambda: Counter().rollout(1, lambda td: torch.ones(1)), "must return a TensorDict"),
@@ -244,3 +244,39 @@ def test_text_and_nested_memory_do_not_outlive_their_episode():
     found = []
     Nested([1, 9]).rollout(2, policy, False)
     assert found[1][0].tolist() == [None, "y"] and flat(found[1][1]) == [0, 1]
+
+
+class Quick(wb.EnvBase):
+    action_spec = wb.Categorical(2)
+
+    def _reset(self, td):
+        return TensorDict(observation=torch.zeros(1))
+
+    def step_entries(self, root, size):
+        flags = dict.fromkeys(("done", "terminated", "truncated"), torch.tensor([False]))
+        return {"observation": root["observation"] + 1, "reward": torch.ones(1), **flags}
+
+
+def test_a_subclass_of_an_env_that_steps_on_entries_is_called_through_its_own_step():
+    class Doubled(Quick):
+        def _step(self, td):
+            return super()._step(td).select("observation").set("reward", 2.0)
+
+    for env, reward in ((Quick(), 1), (Doubled(), 2)):
+        out = env.rollout(3)["next"]
+        assert flat(out["observation"]) == [1, 2, 3] and flat(out["reward"]) == [reward] * 3
+
+
+def test_every_env_has_a_base_env_and_transforms():
+    env, counter = Counter(), wb.StepCounter()
+    assert env.base_env is env and env.transforms == ()
+    outer = env.append_transform(counter)
+    assert outer.base_env is env and outer.transforms == (counter,)
+    env.base_env = env.transforms = "the user's own attribute"
+    assert env.base_env == env.transforms == "the user's own attribute"
+
+
+def test_rollout_from_goes_on_without_a_reset():
+    env = Counter()
+    td = env.advance(env.rollout(2)[-1])
+    assert flat(env.rollout_from(td, None, 2)["observation"]) == [2, 3] and env.times_reset == 1

@@ -108,7 +108,7 @@ def test_after_an_interrupt_a_call_gets_its_own_results(parallel, tmp_path):
     td = parallel.reset().update({"action": torch.tensor([[-2.0], [0.0]]), "gate": str(gate)})
 
     def interrupt():
-        while parallel._workers._owing != {0} or parallel._workers._torn:
+        while parallel._workers._owing != {0} or parallel._workers._mid_message:
             time.sleep(0.01)
         time.sleep(0.1)
         _thread.interrupt_main()

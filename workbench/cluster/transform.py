@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
+from workbench.chat.sources import HasPrompts
 from workbench.cluster.actor import START_SECONDS, Actor, as_timeout
+from workbench.envs.acting import Policy, Tempered, tokenizer_of
+from workbench.envs.base import EnvBase
 from workbench.envs.graph.schedule import Node
 from workbench.envs.graph.terms import RewardTerm
-from workbench.envs.graph.transform import Compose, Transform
+from workbench.envs.graph.transform import Compose, Transform, call
 from workbench.envs.graph.view import View
 from workbench.envs.specs import Composite, Spec
 
@@ -22,6 +25,10 @@ _RESTARTS = {"max_restarts": 20, "max_task_retries": 2}
 
 def _declared(name: str) -> Any:
     return property(lambda self: self._describe()[name])
+
+
+def _settings(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
 
 
 class RayTransform(Transform):
@@ -42,31 +49,39 @@ class RayTransform(Transform):
     """
 
     in_keys, out_keys, root_keys, inverse_keys = map(_declared, _KEYS)
+    timeout: float
+    _actor: Actor
+    _facts: dict[tuple[str, ...], dict[str, Any]]  # What the actor declares, by the terms' names.
+    _bound: tuple[Any, Any] | None = None
+    _policy: Tempered | None = None
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         make: Callable[[], Transform],
         *,
         options: Mapping[str, Any] | None = None,
         timeout: float = 600.0,
-    ) -> None:
+    ) -> "RayTransform":
         if isinstance(make, Transform) or not callable(make):
             raise TypeError(
                 f"RayTransform takes a function that builds the transform, not {make!r}. Write "
                 "RayTransform(lambda: ...), so that any model is loaded in the actor."
             )
-        self.timeout = as_timeout(timeout)
+        patience = max(as_timeout(timeout), START_SECONDS)
         options = _RESTARTS | dict(options or {})
-        self._actor = actor = Actor(partial(_Served, make), "The transform's actor", options)
-        facts = actor.result(actor.submit(_Served.describe, None), max(timeout, START_SECONDS))
-        if "weights" in facts:  # The graph adds up the terms that it knows by their class.
-            self.__class__ = _RayTerm
+        actor = Actor(partial(_Served, make), "The transform's actor", options)
+        facts = actor.result(actor.submit(_Served.describe, None), patience)
+        # The graph adds up the terms that it knows by their class.
+        self = object.__new__(_RayTerm if "weights" in facts else cls)
         vars(self).update({name: facts[name] for name in _TERM if name in facts})
-        self.resources, self._inverse_drifts = [actor, *facts["names"]], facts["drifts"]
+        self.resources, self.inverse_drifts = [actor, *facts["names"]], facts["drifts"]
+        self.timeout, self._actor = timeout, actor
         self._facts = {tuple(facts.get("weights", ())): facts}
-        self._bound: tuple[Any, Any] | None = None
-        self._policy: Any = None
         self.load_state_dict(facts["state"])
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass  # `__new__` does the work, since the class depends on what the actor builds.
 
     @property
     def has_inverse(self) -> bool:
@@ -84,12 +99,11 @@ class RayTransform(Transform):
     def reset(self, td: View, rows: Tensor | None) -> None:
         self._apply("reset", td, td, rows)
 
-    def bind(self, env: Any, policy: Any) -> None:
+    def bind(self, env: EnvBase, policy: Policy | None) -> None:
         """The actor is shown the env's prompts, and the policy's tokenizer and settings."""
-        if hasattr(policy, "temperature"):
+        if isinstance(policy, Tempered):
             self._policy = policy
-        tokenizer = getattr(getattr(self._policy, "format", None), "tokenizer", None)
-        seen = getattr(env, "prompts", None), tokenizer
+        seen = env.prompts if isinstance(env, HasPrompts) else None, tokenizer_of(self._policy)
         if self._bound is None or any(a is not b for a, b in zip(seen, self._bound, strict=True)):
             self._call("bind", *seen)
             self._bound = seen
@@ -113,17 +127,18 @@ class RayTransform(Transform):
         """End the actor."""
         self._actor.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_policy": None, "_bound": None}  # A copy is bound anew.
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy starts no actor of its own, and is bound anew.
+        return object.__new__, (type(self),), vars(self) | {"_policy": None, "_bound": None}
 
     def __repr__(self) -> str:
         return f"Ray[{self._describe()['name']}]"
 
     def _describe(self) -> dict[str, Any]:
-        weights = getattr(self, "weights", None)  # The graph may rename a term, and so its keys.
+        # The graph may rename a term, and so its keys.
+        weights = self.weights if isinstance(self, RewardTerm) else None
         if (names := tuple(weights or ())) not in self._facts:
-            call = self._actor.submit(_Served.describe, weights)
-            self._facts[names] = self._actor.result(call, self.timeout)
+            self._facts[names] = self._ask(_Served.describe, weights)
         return self._facts[names]
 
     def _apply(self, method: str, view: View, *args: Any) -> None:
@@ -133,18 +148,16 @@ class RayTransform(Transform):
             else:
                 view[key] = value
 
+    def _ask(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._actor.result(self._actor.submit(function, *args), self.timeout)
+
     def _call(self, method: str, *args: Any) -> Any:
-        own = {name: getattr(self, name) for name in ("_batch_size", *_TERM) if hasattr(self, name)}
-        shown = ("temperature", "max_new_tokens", "version")
-        policy = {
-            name: getattr(self._policy, name) for name in shown if hasattr(self._policy, name)
-        }
+        own = _settings(self, ("env_batch_size", *_TERM))
+        policy = _settings(self._policy, ("temperature", "max_new_tokens", "version"))
         message = self.state_dict(), own, policy, method, args
-        bound = self._bound is not None and method != "bind"
-        answer = self._actor.result(self._actor.submit(_Served.run, bound, *message), self.timeout)
-        if answer is None and self._bound is not None:  # The actor is a new one.
-            call = self._actor.submit(_Served.run, self._bound, *message)
-            answer = self._actor.result(call, self.timeout)
+        answer = self._ask(_Served.run, self._bound is not None and method != "bind", *message)
+        if answer is None:  # The actor is a new one.
+            answer = self._ask(_Served.run, self._bound, *message)
         self.load_state_dict(answer[1])
         return answer[0]
 
@@ -172,13 +185,14 @@ class _Served:
         return {name: getattr(inner, name) for name in names} | {
             "name": repr(inner),
             "state": inner.state_dict(),
-            "drifts": inner._inverse_drifts,
+            "drifts": inner.inverse_drifts,
             "names": [held for held in Node(inner).resources if isinstance(held, str)],
         }
 
     def bind(self, prompts: Any, tokenizer: Any) -> None:
         self.policy.format = SimpleNamespace(tokenizer=tokenizer)
-        self.transform.bind(SimpleNamespace(prompts=prompts), self.policy)
+        env = SimpleNamespace() if prompts is None else SimpleNamespace(prompts=prompts)
+        self.transform.bind(cast(EnvBase, env), cast(Policy, self.policy))
         self.bound = True
 
     def run(
@@ -193,10 +207,10 @@ class _Served:
         inner.load_state_dict(state)
         if isinstance(binding, tuple):
             self.bind(*binding)
-        if method == "forward" and type(inner).forward is Transform.forward and inner.out_keys:
-            raise TypeError(f"{inner} follows live episodes. Append it to an env instead.")
+        if method == "forward":
+            inner.check_works_on_stored_steps()
         if args and isinstance(args[0], View):
-            result = Node(inner).call(method, *args)
+            result = call(inner, method, *args)
         else:
             result = getattr(self if method == "bind" else inner, method)(*args)
         return result, inner.state_dict()

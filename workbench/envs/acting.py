@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -14,7 +14,19 @@ from workbench.envs.records import FLAGS, Entries, snapshot, wrap
 Policy = Callable[[TensorDict], TensorDict]
 
 
-def session(policy: Any) -> AbstractContextManager[Any]:
+@runtime_checkable
+class Tempered(Protocol):
+    """A policy that samples at a temperature. A plain function around such a policy is not one."""
+
+    temperature: float
+
+
+def tokenizer_of(model: object) -> Any:
+    """The tokenizer of a policy or a scorer. One of the user's own may have none."""
+    return getattr(getattr(model, "format", None), "tokenizer", None)
+
+
+def session(policy: Policy | None) -> AbstractContextManager[Any]:
     """The context in which a policy keeps its caches from one call to the next, if it has one."""
     method = getattr(policy, "session", None)
     return method() if callable(method) else nullcontext()

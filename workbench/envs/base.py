@@ -1,11 +1,13 @@
 """The env interface: reset, step and rollout on TensorDicts."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Sequence
+from functools import partialmethod
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from workbench._base.arguments import as_count
 from workbench.envs.acting import Actor, Policy, act, session
 from workbench.envs.mdp import carried
 from workbench.envs.outputs import completed
@@ -28,20 +30,20 @@ from workbench.envs.records import (
 from workbench.envs.seeding import Seeded
 from workbench.envs.specs import Composite, Spec
 
-if TYPE_CHECKING:
-    from workbench.envs.graph.transform import Transform
-    from workbench.envs.graph.transformed import TransformedEnv
-
 
 class _Itself:
     """An attribute whose value is its owner. Unlike a property, it can be set."""
 
-    def __get__(self, env: Any, kind: type | None = None) -> Any:
-        return self if env is None else env
+    def __get__(self, owner: object, kind: type | None = None) -> object:
+        return self if owner is None else owner
 
 
 class EnvBase(Seeded):
     """An environment. Subclass it and write `_reset` and `_step`; the rest is optional.
+
+    `reset`, `step` and `advance` are built on `reset_entries`, `step_entries` and
+    `advance_entries`, which do the same on plain dicts whose tensors nobody may change in place.
+    Rollouts and envs that wrap others call those, to spare a TensorDict and a copy at each step.
 
     Attributes:
         batch_size: The leading shape of everything that the env takes and returns.
@@ -51,6 +53,8 @@ class EnvBase(Seeded):
             and the end flags.
         action_spec: The spec of `"action"`. Random actions need it.
         generator: The env's own random generator, seeded by `set_seed`.
+        reads_only_action: Whether a step ignores the rest of its input, which then need not be
+            sent to a worker or kept through transforms.
         base_env: The env under any transforms, so usually the env itself.
         transforms: Empty, except in a `TransformedEnv`.
         times_reset: How often it has been reset. A collector compares the base env's count with
@@ -61,15 +65,16 @@ class EnvBase(Seeded):
     batch_locked: bool = True
     observation_spec: Composite | None = None
     action_spec: Spec | None = None
+    reads_only_action = False
     base_env: "EnvBase" = _Itself()  # type: ignore[assignment]
-    transforms: "tuple[Transform, ...]" = ()
+    transforms: tuple[Any, ...] = ()
     times_reset = 0
 
-    # The library's own envs set these two to save copies. `_complete`: it leaves its input alone,
-    # and returns every flag, in tensors that it will not change.
-    _complete = False
-    _reads_only_action = False
-    _last: Entries | None = None
+    # The library's own envs set this to skip copies and checks: their hooks leave the input alone,
+    # and return every flag, in tensors that they will not change.
+    _trusted = False
+    _last: Entries | None = None  # The latest output, which a partial reset keeps for other rows.
+    _with_transform: ClassVar[Callable[..., "EnvBase"]]  # See this package's `__init__`.
     _resets = property(lambda self: self.times_reset)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -79,8 +84,13 @@ class EnvBase(Seeded):
                 f"{cls.__name__} defines {name}, which rollouts would not call. Name it _{name}: "
                 "it takes and returns a TensorDict. Wrap a Gymnasium env in wb.GymEnv."
             )
-        if "_complete" not in vars(cls) and vars(cls).keys() & {"_reset", "_step"}:
-            cls._complete = cls._reads_only_action = False
+        mine, checked = vars(cls), EnvBase.step_entries
+        step_entries = mine.get("step_entries", checked)
+        if "_trusted" not in mine and mine.keys() & {"_reset", "_step"}:
+            cls._trusted, cls.reads_only_action = False, mine.get("reads_only_action", False)
+            cls.step_entries = step_entries  # type: ignore[method-assign]
+        if step_entries is not checked:  # A subclass's `_step` can then call `super()._step`.
+            cls._step = partialmethod(_step_through, step_entries)  # type: ignore[method-assign,assignment]
 
     def __init__(self, batch_size: Sequence[int] = ()) -> None:
         self.batch_size = torch.Size(batch_size)
@@ -101,7 +111,7 @@ class EnvBase(Seeded):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a _step(self, td) method.")
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: Policy | None) -> None:
         """Meet the policy that is about to act. `rollout` calls this before it resets."""
 
     def close(self) -> None:
@@ -128,7 +138,7 @@ class EnvBase(Seeded):
         given = None if td is None else dict(td.items())
         size = self.batch_size if self.batch_locked or td is None else td.batch_size
         if given is None or "_reset" not in given:
-            out, size = self._first(given, size)
+            out, size = self.reset_entries(given, size)
         else:
             mask, last = given["_reset"], self._last or {}
             if mask.dtype != torch.bool or mask.shape not in (size, (*size, 1)):
@@ -137,7 +147,7 @@ class EnvBase(Seeded):
                     f"not {mask.dtype} of shape {[*mask.shape]}."
                 )
             if mask.any() or not last:
-                out, size = self._first(given | {"_reset": mask.reshape(*size, 1)}, size)
+                out, size = self.reset_entries(given | {"_reset": mask.reshape(*size, 1)}, size)
             else:
                 out = carried({}, last)
             if not mask.all():
@@ -150,7 +160,7 @@ class EnvBase(Seeded):
         if type(td) is not TensorDict and not isinstance(td, TensorDictBase):
             raise TypeError(f'step takes a TensorDict that holds "action", not {td!r}.')
         root = self._entries_of(td)
-        out = self._outcome(root, td.batch_size)
+        out = self.step_entries(root, td.batch_size)
         self._last = out if self.batch_locked else None
         # A recurrent policy leaves its next state under "next".
         left = dict(root["next"].items()) if "next" in root else {}
@@ -164,17 +174,19 @@ class EnvBase(Seeded):
             )
         return dict(td.items())
 
-    def _first(self, given: Entries | None, size: torch.Size) -> tuple[Entries, torch.Size]:
+    def reset_entries(self, given: Entries | None, size: torch.Size) -> tuple[Entries, torch.Size]:
+        """What `_reset` returns for `given`, with every end flag, and its batch size."""
         self.times_reset += 1
         if given is not None:
-            td = TensorDict(given if self._complete else snapshot(given), size)
+            td = TensorDict(given if self._trusted else snapshot(given), size)
         out = self._reset(None if given is None else td)
         if not self.batch_locked and isinstance(out, TensorDictBase):
             size = out.batch_size
-        return dict(out.items()) if self._complete else completed(out, size, self, "_reset"), size
+        return dict(out.items()) if self._trusted else completed(out, size, self, "_reset"), size
 
-    def _outcome(self, root: Entries, size: torch.Size) -> Entries:
-        if self._complete:
+    def step_entries(self, root: Entries, size: torch.Size) -> Entries:
+        """What goes under `"next"`. An env may write this in place of `_step`, to skip checks."""
+        if self._trusted:
             return dict(self._step(wrap(root, size)).items())
         return completed(self._step(wrap(snapshot(root), size)), size, self, "_step")
 
@@ -190,20 +202,21 @@ class EnvBase(Seeded):
     def advance(self, td: TensorDict) -> TensorDict:
         """The input of the step after `td`: `step_mdp`, then a reset of the rows that ended."""
         root = dict(td.items())
-        out, size = self._following(root, dict(root.pop("next").items()), td.batch_size)
+        out, size = self.advance_entries(root, dict(root.pop("next").items()), td.batch_size)
         return wrap(own(out), size)
 
-    def _following(
+    def advance_entries(
         self, root: Entries, outcome: Entries, size: torch.Size
     ) -> tuple[Entries, torch.Size]:
+        """The next step's input and its batch size, from a step's input and outcome."""
         done = outcome["done"]
         if not any_true(done):
             return carried(root, outcome), size
         if done.numel() == 1 or done.all():
-            out, size = self._first(None, self.batch_size)
+            out, size = self.reset_entries(None, self.batch_size)
         else:
             # The env sees only the mask, as it could take a final state for one to start from.
-            kept, new = carried(root, outcome), self._first({"_reset": done}, size)[0]
+            kept, new = carried(root, outcome), self.reset_entries({"_reset": done}, size)[0]
             # What a reset does not give, such as a policy's memory, starts from zero.
             new = over_cleared(new, kept)
             out = where(done.squeeze(-1), {k: v for k, v in new.items() if k not in FLAGS}, kept)
@@ -232,9 +245,9 @@ class EnvBase(Seeded):
             start: What `reset` or `advance` returned, to go on from there with no reset.
             seed: Calls `set_seed` first.
         """
-        if max_steps is not None and (not hasattr(max_steps, "__index__") or max_steps < 1):
-            hint = " Pass the policy by name: rollout(policy=...)." if callable(max_steps) else ""
-            raise ValueError(f"max_steps must be None or at least 1, not {max_steps!r}.{hint}")
+        if callable(max_steps):
+            raise ValueError("max_steps comes first. Pass the policy by name: rollout(policy=...).")
+        max_steps = None if max_steps is None else as_count(max_steps, "max_steps")
         if max_steps is None and not break_when_any_done and self.batch_locked:
             raise ValueError("With break_when_any_done=False a rollout never ends: give max_steps.")
         if seed is not None:
@@ -254,26 +267,20 @@ class EnvBase(Seeded):
         """The steps of `rollout(start=td)`, for a caller that has already bound the policy."""
         if not self.batch_locked:
             return self._run_each_row(td, policy, max_steps)
-        return self._run_together(td, policy, max_steps, break_when_any_done)
-
-    def _run_together(
-        self, td: TensorDict, policy: Policy | None, max_steps: int | None, stop_at_end: bool
-    ) -> TensorDict:
-        """The loop of `step` and `advance`, on plain entries."""
         root, size = self._entries_of(td), self.batch_size
         roots, outcomes, never = [], [], constant(False, size)
         actor = None if policy is None else Actor(policy, size)
         while True:
             root = actor(root) if actor else dict(self.rand_action(wrap(root, size)).items())
-            outcome = self._outcome(root, size)
+            outcome = self.step_entries(root, size)
             if "next" in root:
                 outcome = dict(root.pop("next").items()) | outcome
             roots.append(root)
             outcomes.append(outcome)
             ended = outcome["done"] is not never and any_true(outcome["done"])
-            if len(roots) == max_steps or (ended and stop_at_end):
+            if len(roots) == max_steps or (ended and break_when_any_done):
                 break
-            root = self._following(root, outcome, size)[0] if ended else carried(root, outcome)
+            root = self.advance_entries(root, outcome, size)[0] if ended else carried(root, outcome)
         self._last = outcome
         dim, size = len(size), torch.Size([*size, len(roots)])
         return wrap(
@@ -312,23 +319,12 @@ class EnvBase(Seeded):
                 term[~valid] = 0
         return out
 
-    def append_transform(self, transform: "Transform") -> "TransformedEnv":
-        """This env, seen through `transform`."""
-        from workbench.envs.graph.transformed import TransformedEnv
+    _run_together = rollout_from
 
-        return TransformedEnv(self, transform)
+    def append_transform(self, transform: Any) -> "EnvBase":
+        """A `TransformedEnv`: this env, seen through a `Transform`."""
+        return EnvBase._with_transform(self, transform)
 
 
-class EntriesEnv(EnvBase):
-    """An env of the library's, which steps on plain entries to spare a TensorDict a layer."""
-
-    _complete = True
-
-    def _transition(self, root: Entries, size: torch.Size) -> Entries:
-        raise NotImplementedError
-
-    def _step(self, td: TensorDict) -> TensorDict:
-        return wrap(own(self._transition(dict(td.items()), td.batch_size)), td.batch_size)
-
-    def _outcome(self, root: Entries, size: torch.Size) -> Entries:
-        return self._transition(root, size) if self._complete else super()._outcome(root, size)
+def _step_through(env: EnvBase, step_entries: Callable[..., Entries], td: TensorDict) -> TensorDict:
+    return wrap(own(step_entries(env, dict(td.items()), td.batch_size)), td.batch_size)

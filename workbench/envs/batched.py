@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EntriesEnv, EnvBase
+from workbench._base.arguments import as_count
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
 from workbench.envs.records import Entries, any_true, stack_entries, wrap
 from workbench.envs.seeding import derive
+from workbench.envs.specs import Unbounded
 
 Maker = Callable[[], EnvBase]
 
@@ -30,7 +33,7 @@ def _describe(env: EnvBase) -> tuple[Any, ...]:
             f"{type(env).__name__} decides its own batch size, so it cannot be batched again. "
             "To run it in several processes, use wb.Collector(..., workers=n)."
         )
-    return env.batch_size, env.observation_spec, env.action_spec, env._reads_only_action
+    return env.batch_size, env.observation_spec, env.action_spec, env.reads_only_action
 
 
 def _rows(entries: Entries, n: int) -> list[Entries]:
@@ -38,19 +41,17 @@ def _rows(entries: Entries, n: int) -> list[Entries]:
     return [{key: column[i] for key, column in columns.items()} for i in range(n)]
 
 
-class _BatchedEnv(EntriesEnv):
-    _complete = True
+class _BatchedEnv(EnvBase):
+    _trusted = True
 
     def __init__(self, n: int, make_env: Maker | Sequence[Maker]) -> None:
-        if not hasattr(n, "__index__") or n < 1:
-            raise ValueError(f"The number of envs must be a whole number of at least 1, not {n!r}.")
+        self._n = n = as_count(n, "The number of envs")
         makers = list(make_env) if isinstance(make_env, list | tuple) else [make_env] * n
         if len(makers) != n or not all(map(callable, makers)):
             raise TypeError(
                 f"Expected a function that makes an env, or a list of {n}, not {make_env!r}. "
                 'For example: lambda: wb.GymEnv("CartPole-v1").'
             )
-        self._n = n = int(n)
         self._start(makers)
         try:
             first, *others = self._all(_describe)
@@ -66,7 +67,7 @@ class _BatchedEnv(EntriesEnv):
         super().__init__([n, *first[0]])
         self.observation_spec, self.action_spec = first[1:3]
         self._row_size, self._only_actions = first[0], all(each[3] for each in (first, *others))
-        self._reads_only_action = self._complete and self._only_actions
+        self.reads_only_action = self._trusted and self._only_actions
 
     def _start(self, makers: Sequence[Any]) -> None:
         raise NotImplementedError
@@ -88,15 +89,15 @@ class _BatchedEnv(EntriesEnv):
                 given[i] = row, size
         if not given:
             raise ValueError('"_reset" marks no row, and the env has not been reset before.')
-        out = self._call("_first", given)
+        out = self._call("reset_entries", given)
         ignored = next(iter(out.values()))
         rows = [out.get(i, ignored)[0] for i in range(self._n)]
         return wrap(stack_entries(rows, 0), self.batch_size)
 
-    def _transition(self, root: Entries, size: torch.Size) -> Entries:
+    def step_entries(self, root: Entries, size: torch.Size) -> Entries:
         needed = [key for key in root if (key == "action" if self._only_actions else key != "next")]
         rows = _rows({key: root[key] for key in needed}, self._n)
-        out = self._call("_outcome", {i: (row, self._row_size) for i, row in enumerate(rows)})
+        out = self._call("step_entries", {i: (row, self._row_size) for i, row in enumerate(rows)})
         return stack_entries(list(out.values()), 0)
 
     def set_seed(self, seed: int) -> None:
@@ -122,7 +123,7 @@ def _layout(value: Any) -> Any:
         return {key: _layout(spec) for key, spec in value.items()}
     if type(value) is tuple:
         return value[0], _layout(value[1]), _layout(value[2])
-    return getattr(value, "shape", None), getattr(value, "dtype", None)
+    return (value.shape, value.dtype) if isinstance(value, Unbounded) else None
 
 
 class SerialEnv(_BatchedEnv):
@@ -138,7 +139,7 @@ class SerialEnv(_BatchedEnv):
 
     def _start(self, makers: Sequence[Any]) -> None:
         self.envs = [make_env(maker) for maker in makers]
-        if len({id(getattr(env, "base_env", env)) for env in self.envs}) < len(self.envs):
+        if len({id(env.base_env) for env in self.envs}) < len(self.envs):
             raise ValueError(
                 "make_env returned the same env twice. It must make a new one each time."
             )
@@ -148,7 +149,7 @@ class SerialEnv(_BatchedEnv):
             return {i: method(self.envs[i], *each) for i, each in args.items()}
         return {i: getattr(self.envs[i], method)(*each) for i, each in args.items()}
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: Policy | None) -> None:
         self._all("bind", policy)
 
     def close(self) -> None:
@@ -178,7 +179,7 @@ class ParallelEnv(_BatchedEnv):
     def _call(self, method: Any, args: Mapping[int, Any]) -> dict[int, Any]:
         return self._workers.call(method, args)
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: Policy | None) -> None:
         self._all("bind", None)
 
     def close(self) -> None:

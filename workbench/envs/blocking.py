@@ -1,13 +1,12 @@
 """Wait for coroutines from ordinary code, also inside a notebook's running event loop."""
 
 import asyncio
+import inspect
 import os
 import threading
 from collections.abc import Awaitable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
@@ -30,13 +29,15 @@ async def _guarded(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None
         return None, error
 
 
-def wait_for(awaitable: Awaitable[T]) -> T:
-    """Block until `awaitable` has its result. An interrupt cancels it."""
+def resolved(value: Any) -> Any:
+    """`value`, or its result if it can be awaited. An interrupt cancels the wait."""
+    if not inspect.isawaitable(value):
+        return value
     if threading.current_thread().name == _THREAD:  # The loop cannot wait for itself.
         with ThreadPoolExecutor(1) as pool:
-            result, error = pool.submit(asyncio.run, _guarded(awaitable)).result()
+            result, error = pool.submit(asyncio.run, _guarded(value)).result()
     else:
-        future = asyncio.run_coroutine_threadsafe(_guarded(awaitable), _loop())
+        future = asyncio.run_coroutine_threadsafe(_guarded(value), _loop())
         try:
             while not wait([future], timeout=0.2).done and not future.cancelled():
                 pass  # On Windows, only a wait with a timeout can be interrupted.
@@ -48,16 +49,20 @@ def wait_for(awaitable: Awaitable[T]) -> T:
     return result
 
 
-async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Await all at once. The first failure cancels the rest."""
+def all_resolved(values: Iterable[Any]) -> list[Any]:
+    """`resolved` for each value, with all awaited at once. The first failure cancels the rest."""
+    values = list(values)
+    return resolved(_together(values)) if any(map(inspect.isawaitable, values)) else values
 
-    async def one(awaitable: Awaitable[T]) -> T:
-        result, error = await _guarded(awaitable)
+
+async def _together(values: list[Any]) -> list[Any]:
+    async def one(value: Any) -> Any:
+        result, error = await _guarded(value) if inspect.isawaitable(value) else (value, None)
         if error is not None:
             raise RuntimeError(f"A coroutine raised {error!r}.") from error
         return result
 
-    tasks = [asyncio.ensure_future(one(awaitable)) for awaitable in awaitables]
+    tasks = [asyncio.ensure_future(one(value)) for value in values]
     try:
         return await asyncio.gather(*tasks)
     finally:

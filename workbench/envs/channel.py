@@ -16,12 +16,6 @@ from tensordict import TensorDict
 _SMALL = 2048  # Bytes. Below this, the pipe is the quicker way.
 
 
-def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    if not len(data):
-        return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy()).view(dtype).view(shape)
-
-
 def _array(data: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     array: Any = np.ndarray(shape, dtype, data)  # A bytearray is already this tensor's own copy.
     return torch.from_numpy(array if isinstance(data, bytearray) else array.copy())
@@ -33,13 +27,12 @@ class TensorPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is TensorDict:
             return TensorDict, (dict(obj.items()), tuple(obj.batch_size))
-        if obj is _array or obj is _tensor or obj is TensorDict:
+        if obj is _array or obj is TensorDict:
             return NotImplemented  # By name, with no search for where they were defined.
         if type(obj) is not torch.Tensor or not obj.is_cpu or obj.layout != torch.strided:
             return super().reducer_override(obj)
         if obj.dtype == torch.bfloat16:  # numpy has no such type.
-            data = obj.detach().flatten().view(torch.uint8).numpy().tobytes()
-            return _tensor, (data, obj.dtype, tuple(obj.shape))
+            return torch.Tensor.view, (obj.detach().view(torch.int16), obj.dtype)
         array = obj.numpy(force=True)
         small = array.nbytes < _SMALL
         block = array.tobytes() if small else pickle.PickleBuffer(np.ascontiguousarray(array).data)

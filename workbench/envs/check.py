@@ -1,7 +1,5 @@
 """Compare what an env does with what its specs say."""
 
-from collections.abc import Iterator
-
 from tensordict import TensorDict
 
 from workbench.envs.acting import Policy, act, session
@@ -28,28 +26,26 @@ def check_env_specs(
             "Set one, as in: observation_spec = wb.Composite(observation=wb.Unbounded(4))."
         )
 
-    def observed(td: TensorDict) -> Iterator[str]:
-        return spec.problems(td.exclude(*FLAGS, *REWARDS, INNER), td.batch_size)
-
-    def report(when: str, problems: Iterator[str]) -> list[str]:
+    def observed(when: str, td: TensorDict) -> list[str]:
+        problems = spec.problems(td.exclude(*FLAGS, *REWARDS, INNER), td.batch_size)
         return [f"{when}: {problem}" for problem in problems]
 
     env.bind(policy)
     with session(policy):
         td = env.reset(seed=seed)
-        found = report("reset", observed(td))
+        found = observed("reset", td)
         for number in range(1, steps + 1):
             td, when = act(policy or env.rand_action, td), f"step {number}"
             if env.action_spec is not None:
-                action = td.get("action", None)
-                found += report(when, env.action_spec.problems(action, td.batch_size, "action"))
+                problems = env.action_spec.problems(td.get("action", None), td.batch_size, "action")
+                found += [f"{when}: {problem}" for problem in problems]
             try:
                 td = env.step(td)
             except Exception:
                 if not found:
                     raise
                 break  # What was found is the likely cause.
-            found += report(when, observed(td["next"]))
+            found += observed(when, td["next"])
             if td["next", "reward"].isinf().any():
                 found.append(f"{when}: 'reward' is infinite")
             if found:

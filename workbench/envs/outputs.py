@@ -47,10 +47,9 @@ def completed(returned: Any, size: torch.Size, env: object, method: str) -> Entr
         done = terminated | truncated
     else:
         never = constant(False, size).to(device_of(out))
-        done = next(each for each in (terminated, truncated, never) if each is not None)
-        terminated, truncated = (
-            never if each is None else each for each in (terminated, truncated)
-        )
+        terminated = never if terminated is None else terminated
+        truncated = never if truncated is None else truncated
+        done = truncated if terminated is never else terminated
     out["done"], out["terminated"], out["truncated"] = done, terminated, truncated
     if method == "_step":
         reward = column("reward", torch.float32)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench._base.arguments import as_count
+
 
 def derive(seed: int, stream: int) -> int:
     """A seed for the numbered stream, unrelated to those of neighbouring seeds and streams."""
@@ -31,9 +33,7 @@ class Seeded:
 
     def set_seed(self, seed: int) -> None:
         """Make everything that follows repeatable."""
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"A seed is a whole number of at least 0, not {seed!r}.")
-        self._seed = int(seed)
+        self._seed = as_count(seed, "seed", 0)
         if "generator" in vars(self):
             self.generator.manual_seed(self._seed)
 

@@ -9,6 +9,7 @@ from tensordict import NonTensorData, TensorDict
 from tensordict.utils import is_non_tensor
 from torch import Generator, Tensor
 
+from workbench._base.arguments import as_count
 from workbench.envs.records import Key, is_group, objects, path
 
 Shape = Sequence[int]
@@ -119,10 +120,8 @@ class Categorical(Unbounded):
     """One of `n` choices, as an index from 0 to `n - 1`."""
 
     def __init__(self, n: int, shape: Shape | int = (), dtype: torch.dtype = torch.int64) -> None:
-        if n < 1:
-            raise ValueError(f"A Categorical needs at least one choice, but n is {n}.")
         super().__init__(shape, dtype)
-        self.n = int(n)
+        self.n = as_count(int(n), "A Categorical's number of choices")
 
     def rand(self, batch_size: Shape = (), generator: Generator | None = None) -> Tensor:
         size = (*batch_size, *self.shape)

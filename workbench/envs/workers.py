@@ -11,7 +11,6 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
 from typing import Any
@@ -23,6 +22,7 @@ try:
 except ImportError as error:
     raise ImportError("Worker processes need cloudpickle: pip install 'workbench[gym]'") from error
 
+from workbench._base.interrupts import uninterrupted
 from workbench.envs.channel import Channel
 
 _GRACE = 5.0  # Seconds that workers get to close their envs.
@@ -44,12 +44,10 @@ def _serve(connection: Any) -> None:
                 method, args = channel.unpack(data)
                 if target is None:
                     target, result = pickle.loads(args)(), None
+                elif callable(method):
+                    result = method(target, *args)
                 else:
-                    result = (
-                        method(target, *args)
-                        if callable(method)
-                        else getattr(target, method)(*args)
-                    )
+                    result = getattr(target, method)(*args)
                 reply = channel.pack((result, None))
             except Exception:
                 reply = channel.pack((None, traceback.format_exc()))
@@ -111,8 +109,7 @@ class Workers:
         self.processes: list[Any] = []
         self._channels: list[Channel] = []
         self._owing: set[int] = set()  # Workers whose last reply has not been read.
-        self._torn = False  # Whether a message is partly sent or read.
-        self._held: list[Callable[[], Any]] = []
+        self._mid_message = False  # Whether a message is partly sent or read.
         # This also runs at exit, before multiprocessing waits for its children.
         self.close = Finalize(self, _stop, (self.processes, self._channels), exitpriority=10)
         context = multiprocessing.get_context("spawn")
@@ -131,23 +128,23 @@ class Workers:
 
     def call(self, method: str | Callable[..., Any], args: Mapping[int, Any]) -> dict[int, Any]:
         """Call a method, or a function of the object, in the workers that have `args`, at once."""
-        if self._torn:
+        if self._mid_message:
             self.close()
             raise WorkerError(
                 "Repeated interrupts cut a message to a worker in two. Start new workers."
             )
         if not self.close.still_active():
             raise WorkerError("The workers have been closed. Start new ones.")
-        with self._interrupts_between_messages():
-            self._replies()  # Those to an interrupted call are dropped.
+        with uninterrupted() as interrupt:
+            self._replies(interrupt)  # Those to an interrupted call are dropped.
             packed = {i: self._channels[i].pack((method, each)) for i, each in args.items()}
             for i, data in packed.items():
-                self._torn = True
+                self._mid_message = True
                 with suppress(OSError):  # A death is reported below, with its exit code.
                     self._channels[i].connection.send_bytes(data)
                 self._owing.add(i)
-                self._torn = False
-            replies = self._replies()
+                self._mid_message = False
+            replies = self._replies(interrupt)
         results = {}
         for i in args:
             results[i], failure = self._channels[i].unpack(replies[i])
@@ -155,44 +152,21 @@ class Workers:
                 raise WorkerError(f"Worker {i} raised an error:\n\n{failure}")
         return results
 
-    @contextmanager
-    def _interrupts_between_messages(self) -> Iterator[None]:
-        """Hold an interrupt back while a message is under way. A second one goes through."""
-        previous = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(previous):
-            yield
-            return
-
-        def hold(*args: Any) -> None:
-            if self._torn and not self._held:
-                self._held.append(partial(previous, *args))
-            else:
-                self._held.clear()
-                previous(*args)
-
-        try:
-            signal.signal(signal.SIGINT, hold)
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
-            if self._held:
-                self._held.pop()()
-
-    def _replies(self) -> dict[int, bytes]:
+    def _replies(self, interrupt: list[Callable[[], Any]]) -> dict[int, bytes]:
         replies = {}
         while self._owing:
-            if self._held:
-                self._held.pop()()
+            if interrupt:  # No message is under way here, so it is safe to stop.
+                interrupt.pop()()
             waiting = {self._channels[i].connection: i for i in self._owing}
-            ready = wait(list(waiting), timeout=0.5)
+            ready = wait(list(waiting), timeout=0.1)
             for connection in ready:
-                i, self._torn = waiting[connection], True
+                i, self._mid_message = waiting[connection], True
                 try:
                     replies[i] = connection.recv_bytes()  # type: ignore[union-attr]
                 except (EOFError, OSError):
                     raise self._death(i) from None
                 self._owing.remove(i)
-                self._torn = False
+                self._mid_message = False
             # A dead worker's own children may hold its pipe open.
             for i in () if ready else self._owing:
                 if not self.processes[i].is_alive():
@@ -200,7 +174,7 @@ class Workers:
         return replies
 
     def _death(self, i: int) -> WorkerError:
-        self._torn = False
+        self._mid_message = False
         self.processes[i].join(_GRACE)
         code = self.processes[i].exitcode
         for busy in self._owing:

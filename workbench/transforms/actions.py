@@ -1,7 +1,6 @@
 """Let a policy act in a range of its own."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ class ActionScaling(Transform):
         if not -math.inf < low < high < math.inf:
             raise ValueError(f"low must be below high, and both finite, not {low} and {high}.")
         self.low, self.high = low, high
-        self._inner: Any = None
+        self._inner: Bounded | None = None
 
     def transform_action_spec(self, spec: Spec) -> Spec:
         if not (

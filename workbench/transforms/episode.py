@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from workbench._base.arguments import as_count
 from workbench.envs.graph.transform import Transform
 from workbench.envs.graph.view import View
 from workbench.envs.records import Key, constant
@@ -15,8 +16,7 @@ class StepCounter(Transform):
     """Counts each episode's steps in `"step_count"`, and truncates it at `max_steps`."""
 
     def __init__(self, max_steps: int | None = None, key: Key = "step_count") -> None:
-        if max_steps is not None and (not hasattr(max_steps, "__index__") or max_steps < 1):
-            raise ValueError(f"max_steps must be None or at least 1, not {max_steps!r}.")
+        max_steps = None if max_steps is None else as_count(max_steps, "max_steps")
         super().__init__([], [key, "truncated"] if max_steps else [key], root_keys=[key])
         self.max_steps, self.key = max_steps, key
 

@@ -1,13 +1,12 @@
 """A transform made from plain functions."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.blocking import wait_for
+from workbench.envs.blocking import resolved
 from workbench.envs.graph.transform import Transform
 from workbench.envs.graph.view import View
 from workbench.envs.records import FLAGS, REWARDS, Key, as_keys, is_group, path
@@ -55,17 +54,16 @@ class FunctionTransform(Transform):
 
     def forward(self, td: View) -> None:
         if self.fn:
-            _write(td, self.outer, _call(self.fn, [td[key] for key in self.inner], self.outer))
+            _apply(self.fn, td, self.inner, self.outer)
 
     def inverse(self, td: View) -> None:
         if self.inverse_fn and all(key in td for key in self.outer):
-            results = _call(self.inverse_fn, [td[key] for key in self.outer], self.inner)
-            _write(td, self.inner, results)
+            _apply(self.inverse_fn, td, self.outer, self.inner)
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         observed = [key for key in self.outer if path(key)[0] not in (*FLAGS, *REWARDS)]
         if self.fn and observed and all(key in spec for key in self.inner):
-            size = self._batch_size
+            size = self.env_batch_size
             sample = spec.rand(size, torch.Generator().manual_seed(0))
             results = _call(self.fn, [sample[key] for key in self.inner], self.outer)
             for key, result in zip(self.outer, results, strict=True):
@@ -92,14 +90,13 @@ def _spec_like(value: Any, batch_dims: int) -> Spec:
 
 
 def _call(fn: Callable[..., Any], inputs: list[Any], keys: list[Key]) -> Sequence[Any]:
-    result = fn(*inputs)
-    result = wait_for(result) if inspect.isawaitable(result) else result
+    result = resolved(fn(*inputs))
     results = [result] if len(keys) == 1 else result
     if result is None or not isinstance(results, tuple | list) or len(results) != len(keys):
         raise ValueError(f"the function must return a value for each of {keys}, not {result!r:.80}")
     return results
 
 
-def _write(td: View, keys: list[Key], results: Sequence[Any]) -> None:
-    for key, result in zip(keys, results, strict=True):
+def _apply(fn: Callable[..., Any], td: View, inputs: list[Key], outputs: list[Key]) -> None:
+    for key, result in zip(outputs, _call(fn, [td[key] for key in inputs], outputs), strict=True):
         td[key] = result

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.chat.interfaces import Scorer
 from workbench.chat.ragged import column, values
+from workbench.envs.acting import Tempered, tokenizer_of
+from workbench.envs.base import EnvBase
 from workbench.envs.graph.terms import RewardTerm
 from workbench.envs.graph.view import View
 from workbench.envs.records import Key
@@ -34,14 +37,14 @@ class KLRewardTransform(RewardTerm):
 
     def __init__(
         self,
-        reference: Any,
+        reference: Scorer,
         coef: float = 0.05,
         estimator: str = "k1",
         name: str = "kl",
         *,
         resources: Sequence[object] = (),
     ) -> None:
-        if not callable(getattr(reference, "log_probs", None)):
+        if not isinstance(reference, Scorer):
             raise TypeError(
                 f"The reference must be a policy, such as policy.reference(), not a "
                 f"{type(reference).__name__}. Wrap a bare model in wb.TransformersWrapper."
@@ -54,7 +57,7 @@ class KLRewardTransform(RewardTerm):
         self.reference, self.estimator = reference, estimator
         self.resources = [getattr(reference, "model", reference), *resources]
         self.in_keys = ["done"]
-        self._policy: Any = None
+        self._policy: Tempered | None = None
         self._vocabulary_checked: Any = None
 
     @property
@@ -79,30 +82,24 @@ class KLRewardTransform(RewardTerm):
     def out_keys(self) -> list[Key]:  # type: ignore[override]
         return [*self.term_keys, self._total_key, "ref_log_probs"]
 
-    def bind(self, env: Any, policy: Any) -> None:
+    def bind(self, env: EnvBase, policy: object) -> None:
         if policy is self.reference:
             raise ValueError(
                 "The reference is the policy itself, so the KL would always be 0. "
                 "Pass a frozen copy: KLRewardTransform(policy.reference())."
             )
-        if not hasattr(policy, "temperature"):  # A function around the policy that was bound.
+        if not isinstance(policy, Tempered):  # A function around the policy that was bound.
             return
         self._policy = policy
-        ours, theirs = (
-            getattr(getattr(each, "format", None), "tokenizer", None)
-            for each in (policy, self.reference)
-        )
-        if (
-            None not in (ours, theirs)
-            and ours is not theirs
-            and ours is not self._vocabulary_checked
-        ):
-            if ours.get_vocab() != theirs.get_vocab():  # type: ignore[union-attr]
-                raise ValueError(
-                    "The reference and the policy have different vocabularies, so one cannot "
-                    "score the other's tokens. Use a reference with the policy's tokenizer."
-                )
-            self._vocabulary_checked = ours
+        ours, theirs = tokenizer_of(policy), tokenizer_of(self.reference)
+        if ours is None or theirs is None or ours is theirs or ours is self._vocabulary_checked:
+            return
+        if ours.get_vocab() != theirs.get_vocab():
+            raise ValueError(
+                "The reference and the policy have different vocabularies, so one cannot "
+                "score the other's tokens. Use a reference with the policy's tokenizer."
+            )
+        self._vocabulary_checked = ours
 
     def reset(self, td: View, rows: Tensor | None) -> None:
         td[self._total_key] = torch.zeros(*td.batch_size, 1)
@@ -113,7 +110,7 @@ class KLRewardTransform(RewardTerm):
         tokens, sampled = values(step, ("tokens", "full")), values(step, ("log_probs", "response"))
         starts = [len(row) - len(reply) for row, reply in zip(tokens, sampled, strict=True)]
         masks = [torch.arange(len(row)) >= at for row, at in zip(tokens, starts, strict=True)]
-        temperature = getattr(self._policy, "temperature", None)
+        temperature = None if self._policy is None else self._policy.temperature
         scored = self.reference.log_probs(tokens, masks, temperature=temperature)
         references = [row[at:].float().cpu() for row, at in zip(scored, starts, strict=True)]
         estimate = ESTIMATORS[self.estimator]

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench._base.arguments import as_count
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
 from workbench.envs.graph.transform import Transform
 from workbench.envs.graph.view import View
 from workbench.envs.records import Key
@@ -40,7 +43,7 @@ class ObservationNorm(Transform):
         if not (self.loc.isfinite().all() and (self.scale.isfinite() & (self.scale > 0)).all()):
             raise ValueError(f"loc must be finite and scale positive, not {loc} and {scale}.")
         self._count, self._squares = 0, torch.zeros((), dtype=torch.float64)
-        self._fixed, self._inverse_drifts = self.frozen, not self.frozen
+        self._fixed, self.inverse_drifts = self.frozen, not self.frozen
         self._dtype: torch.dtype | None = None
 
     def _observe(self, td: View, rows: Tensor | None) -> None:
@@ -124,15 +127,13 @@ class CatFrames(Transform):
     _per_env = True
 
     def __init__(self, n: int, dim: int = -1, key: Key = "observation") -> None:
-        if not isinstance(n, int) or n < 1:
-            raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
         if dim >= 0:
             raise ValueError(f"dim must be negative, so that it holds for any batch, not {dim}.")
         super().__init__([key], [key])
-        self.n, self.dim, self.key = n, dim, key
+        self.n, self.dim, self.key = as_count(n, "n"), dim, key
         self._frames: Tensor | None = None
 
-    def bind(self, env: Any, policy: Any) -> None:
+    def bind(self, env: EnvBase, policy: Policy | None) -> None:
         if not env.batch_locked:
             raise ValueError("CatFrames keeps frames for each row, so it needs a batch-locked env.")
 

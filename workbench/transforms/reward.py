@@ -10,7 +10,10 @@ import torch
 from workbench.chat.history import Message
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import replies
-from workbench.envs.blocking import together, wait_for
+from workbench.chat.sources import HasPrompts
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
+from workbench.envs.blocking import all_resolved, resolved
 from workbench.envs.graph.terms import RewardTerm
 from workbench.envs.graph.view import View
 
@@ -69,14 +72,13 @@ class Reward(RewardTerm):
         self._parameters, self._takes_all = _parameters_of(fn, self._label)
         self._checked: Any = None
 
-    def bind(self, env: Any, policy: Any) -> None:
-        rows = getattr(env, "prompts", None)
-        if rows is None:
+    def bind(self, env: EnvBase, policy: Policy | None) -> None:
+        if not isinstance(env, HasPrompts):
             raise TypeError(
                 f"{self} scores a ChatEnv's replies, but the env is a {type(env).__name__}. "
                 "For other envs, subclass wb.RewardTerm."
             )
-        if rows is self._checked:
+        if (rows := env.prompts) is self._checked:
             return
         for name, required in self._parameters.items():
             if not required or name in EPISODE:
@@ -125,7 +127,7 @@ class Reward(RewardTerm):
         if self.batched:
             names = {name: None for call in calls for name in call}
             results = self.fn(**{name: [call.get(name) for call in calls] for name in names})
-            results = wait_for(results) if inspect.isawaitable(results) else results
+            results = resolved(results)
             listed = results.tolist() if hasattr(results, "tolist") else results
             if not isinstance(listed, list | tuple) or len(listed) != len(calls):
                 raise ValueError(
@@ -140,7 +142,7 @@ class Reward(RewardTerm):
 
         async def finish(result: Any, place: str) -> Any:
             try:
-                return await result if inspect.isawaitable(result) else result
+                return await result
             except Exception as error:
                 raise failure(error, place)  # noqa: B904
 
@@ -150,9 +152,8 @@ class Reward(RewardTerm):
                 results.append(self.fn(**call))
             except Exception as error:
                 raise failure(error, place)  # noqa: B904
-        if any(map(inspect.isawaitable, results)):
-            return wait_for(together(map(finish, results, places)))
-        return results
+        pairs = zip(results, places, strict=True)
+        return all_resolved(finish(r, place) if inspect.isawaitable(r) else r for r, place in pairs)
 
     def _terms(self, result: Any, place: str) -> torch.Tensor:
         if self._fields is None or result is None:

@@ -34,6 +34,18 @@ def test_each_pass_has_every_prompt_in_an_order_of_its_own():
     assert asked(env.reset(seed=1)) == passes[2]
 
 
+def test_prompts_come_from_the_source_and_a_failed_reset_skips_none():
+    env = bound(["a"], 1, 2, max_total_tokens=100)
+    assert isinstance(env.prompt_source, wb.PromptSource)
+    env.prompts = [{"messages": [{"role": "user", "content": text}]} for text in ("b", "c" * 200)]
+    env.shuffle = False
+    with pytest.raises(ValueError, match=r"prompts\[1\].*no room"):
+        env.reset()
+    env.prompts[1]["messages"][0]["content"] = "c"
+    assert env.prompt_source.state_dict() == {"rows": 2, "seed": 0, "position": 0}
+    assert asked(env.reset()) == ["b", "c"] and env.state_dict()["position"] == 2
+
+
 def test_a_saved_state_goes_on_exactly():
     env, resumed = bound(list("abcde"), 2, 3, seed=4), bound(list("abcde"), 2, 3)
     env.reset()

@@ -1,27 +1,36 @@
 """``ChatEnv``: prompts go out, replies come back, and a user or a tool may answer them."""
 
 import inspect
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
+from workbench._base.arguments import as_count
 from workbench.chat.codec import Span, defuse
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message, ToolCall
 from workbench.chat.ragged import column, has, values
+from workbench.chat.sources import PromptList, PromptSource, Row
 from workbench.chat.transcript import Transcript, completed, issue
+from workbench.envs.acting import Policy
 from workbench.envs.base import EnvBase
-from workbench.envs.blocking import together, wait_for
-from workbench.envs.chat.prompts import Opener, Row, as_rows
+from workbench.envs.blocking import all_resolved
+from workbench.envs.chat.prompts import Opener, as_rows
 from workbench.envs.chat.tools import Toolbox
 
 STATE_VERSION = 1
 _MANY_TURNS = 8
+
+
+def _of_source(name: str) -> Any:
+    return property(
+        lambda env: getattr(env.prompt_source, name),
+        lambda env, value: setattr(env.prompt_source, name, value),
+    )
 
 
 class ChatEnv(EnvBase):
@@ -57,7 +66,8 @@ class ChatEnv(EnvBase):
     """
 
     batch_locked = False
-    _complete = True
+    _trusted = True
+    prompts, shuffle, seed = map(_of_source, ("prompts", "shuffle", "seed"))
 
     def __init__(
         self,
@@ -85,17 +95,23 @@ class ChatEnv(EnvBase):
         self.max_turns = (_MANY_TURNS if talks else 1) if max_turns is None else max_turns
         self.max_total_tokens = max_total_tokens
         self._check_settings()
-        self._position = self._groups = 0
+        self._groups = 0
         self._opener: Opener | None = None
         self._checked: Any = None
         self._date: str | None = None
 
-    def bind(self, policy: Any) -> None:
+    @cached_property
+    def prompt_source(self) -> PromptSource:
+        """Where resets take their prompts from. It holds ``prompts``, ``shuffle`` and ``seed``."""
+        return PromptList()
+
+    def bind(self, policy: Policy | ChatFormat | None) -> None:
         """Take the policy's ``ChatFormat``, and refuse now whatever its model could not do later.
 
         ``rollout`` calls this. A policy with no format, such as a function around a wrapper,
         leaves the env bound as it was.
         """
+        # A policy is any callable, so one of the user's own may lack any of these attributes.
         format = policy if isinstance(policy, ChatFormat) else getattr(policy, "format", None)
         if not isinstance(format, ChatFormat):
             self._bound()
@@ -119,16 +135,16 @@ class ChatEnv(EnvBase):
     def with_prompts(self, rows: Iterable[Any], group_size: int = 1) -> "ChatEnv":
         """A like env whose every batch is exactly ``rows``, in order. It is for evaluation."""
         env = object.__new__(type(self))
-        vars(env).update(vars(self), _position=0, _groups=0, _checked=None, _date=None)
-        env.prompts, env.group_size, env.shuffle = as_rows(rows), group_size, False
-        env.prompts_per_batch = len(env.prompts)
+        vars(env).update(vars(self), _groups=0, _checked=None, _date=None)
+        env.prompt_source = PromptList(as_rows(rows), shuffle=False, seed=self.seed)
+        env.group_size, env.prompts_per_batch = group_size, len(env.prompts)
         env._check_settings()
         return env
 
     def set_seed(self, seed: int) -> None:
         """Start the data again, in the order that ``seed`` gives."""
         super().set_seed(seed)
-        self.seed, self._position = seed, 0
+        self.prompt_source.set_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the data and the count of groups, as JSON values."""
@@ -136,9 +152,7 @@ class ChatEnv(EnvBase):
         dated = template is not None and template.reads_clock
         return {
             "version": STATE_VERSION,
-            "rows": len(self.prompts),
-            "seed": self.seed,
-            "position": self._position,
+            **self.prompt_source.state_dict(),
             "groups": self._groups,
             "date": template.now.isoformat() if template and dated else self._date,
         }
@@ -150,13 +164,8 @@ class ChatEnv(EnvBase):
                 f"This ChatEnv reads states of version {STATE_VERSION}, not "
                 f"{state.get('version')!r}. Use the version of workbench that wrote it."
             )
-        if state["rows"] != len(self.prompts):
-            raise ValueError(
-                f"The state is of an env with {state['rows']} prompts, but this one has "
-                f"{len(self.prompts)}. Give it the same data."
-            )
-        self.seed, self._position, self._groups = state["seed"], state["position"], state["groups"]
-        self._date = state["date"]
+        self.prompt_source.load_state_dict(state)
+        self._groups, self._date = state["groups"], state["date"]
         self._restore_date()
 
     def __repr__(self) -> str:
@@ -166,24 +175,30 @@ class ChatEnv(EnvBase):
         )
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
-        opener = self._bound()
+        self._bound()
         self._check_settings()
         fresh = torch.ones(self.prompts_per_batch * self.group_size, dtype=torch.bool)
         if td is not None and has(td, "_reset"):
             fresh = td["_reset"].flatten()
         # Which of the new prompts each row gets. Rows that keep their episode are ignored later.
-        slots = ((fresh.cumsum(0) - 1).clamp(min=0) // self.group_size).tolist()
-        indices = [self._index(self._position + i) for i in range(slots[-1] + 1)]
-        prompts = {i: opener.open(self.prompts[i], i) for i in dict.fromkeys(indices)}
-        out = self._observe([prompts[indices[slot]] for slot in slots])
-        out.set("row", column(self.prompts[indices[slot]] for slot in slots))
-        out["group"] = torch.tensor(slots) + self._groups
-        out["turn"] = torch.zeros(len(slots), dtype=torch.int64)
-        for flag in ("done", "terminated", "truncated"):
-            out[flag] = torch.zeros(len(slots), 1, dtype=torch.bool)
-        self._position += len(indices)
-        self._groups += len(indices)
-        return out
+        slots = (fresh.cumsum(0) - 1).clamp(min=0) // self.group_size
+        before = self.prompt_source.state_dict()
+        try:
+            drawn = self.prompt_source.next_prompts(int(slots[-1]) + 1)
+            rows = [drawn[slot] for slot in slots.tolist()]
+            prompts = self._first_prompts(rows)
+        except BaseException:  # A reset that fails or is interrupted skips no prompt.
+            self.prompt_source.load_state_dict(before)
+            raise
+        groups, self._groups = slots + self._groups, self._groups + len(drawn)
+        going_on = [False] * len(rows)
+        return self._observe(prompts, rows, groups, torch.zeros_like(slots), going_on, going_on)
+
+    def _first_prompts(self, rows: Sequence[Row]) -> list[Transcript]:
+        """Begin an episode for each row. A row that comes several times is encoded once."""
+        distinct = {id(row): row for row in rows}
+        prompts = {key: self._bound().open(row, self.prompts) for key, row in distinct.items()}
+        return [prompts[id(row)] for row in rows]
 
     def _step(self, td: TensorDict) -> TensorDict:
         if td.ndim != 1 or not has(td, "turn"):
@@ -191,27 +206,15 @@ class ChatEnv(EnvBase):
                 "ChatEnv.step takes rows of what reset or step_mdp returned, with one batch "
                 f"dimension, but got shape {[*td.shape]} and keys {sorted(td.keys())}."
             )
-        opener, fulls, rows = self._bound(), completed(td), values(td, "row")
+        stop_ids, fulls, rows = self._bound().format.stop_ids, completed(td), values(td, "row")
         turns = (td["turn"] + 1).tolist()
-        histories = [full.history or History() for full in fulls]
-        answers = self._answers(histories, rows, turns)
-        prompts, flags = [], []
-        for full, answer, turn in zip(fulls, answers, turns, strict=True):
-            prompt = full
-            if answer and turn < self.max_turns:
-                prompt = full + self._said(full, answer)
-                if opener.limit and len(prompt) >= opener.limit[0]:
-                    prompt = full
-            stopped = int(full.tokens[-1]) in opener.format.stop_ids
-            prompts.append(prompt)
-            flags.append((prompt is full, answer is None and stopped))
-        out = self._observe(prompts)
-        done, terminated = torch.tensor(flags).unsqueeze(-1).unbind(1)
-        out["done"], out["terminated"] = done.clone(), terminated.clone()
-        out["truncated"] = done & ~terminated
-        out["reward"] = torch.full((len(td), 1), torch.nan)
-        out["group"], out["turn"] = td["group"].clone(), td["turn"] + 1
-        return out.set("row", column(rows))
+        answers = self._answers([full.history or History() for full in fulls], rows, turns)
+        prompts = list(map(self._next_prompt, fulls, answers, turns))
+        done = [prompt is full for prompt, full in zip(prompts, fulls, strict=True)]
+        stopped = [int(full.tokens[-1]) in stop_ids for full in fulls]
+        terminated = [said is None and stop for said, stop in zip(answers, stopped, strict=True)]
+        out = self._observe(prompts, rows, td["group"].clone(), td["turn"] + 1, done, terminated)
+        return out.set("reward", torch.full((len(td), 1), torch.nan))
 
     def _answers(
         self, histories: list[History], rows: list[Row], turns: list[int]
@@ -222,15 +225,10 @@ class ChatEnv(EnvBase):
         # No tool runs after the last turn, since the model would never see its result.
         run = [calls * (turn < self.max_turns) for calls, turn in zip(wanted, turns, strict=True)]
         results = iter(self.tools.run([call for calls in run for call in calls]))
-        answers: list[Any] = [
+        answers = all_resolved(
             [next(results) for _ in calls] if asked else self._ask_user(history, row)
             for asked, calls, history, row in zip(wanted, run, histories, rows, strict=True)
-        ]
-        if waiting := [i for i, answer in enumerate(answers) if inspect.isawaitable(answer)]:
-            for i, answer in zip(
-                waiting, wait_for(together(answers[i] for i in waiting)), strict=True
-            ):
-                answers[i] = answer
+        )
         return [
             History(answer) if asked else _from_user(answer)
             for asked, answer in zip(wanted, answers, strict=True)
@@ -241,20 +239,36 @@ class ChatEnv(EnvBase):
             return None
         return self.user(history, row=row) if self._user_takes_row else self.user(history)
 
-    def _said(self, full: Transcript, answer: History) -> Transcript:
-        format = self._bound().format
+    def _next_prompt(self, full: Transcript, answer: History | None, turn: int) -> Transcript:
+        """``full`` with the answer added, or ``full`` itself if the episode ends here."""
+        if not answer or turn >= self.max_turns:
+            return full
+        format, limit = self._bound().format, self._bound().limit
         if full.templated and full.history:
             span = format.follow(full.history, answer, int(full.tokens[-1]))
         else:
             text = "".join(message.content for message in answer)
             span = format.codec.encode(defuse(text, format.template.control), after="\n")
-        return Transcript.of(span, answer)
+        prompt = full + Transcript.of(span, answer)
+        return full if limit and len(prompt) >= limit[0] else prompt
 
-    def _observe(self, prompts: Sequence[Transcript]) -> TensorDict:
+    def _observe(
+        self,
+        prompts: Sequence[Transcript],
+        rows: Sequence[Row],
+        groups: torch.Tensor,
+        turns: torch.Tensor,
+        done: list[bool],
+        terminated: list[bool],
+    ) -> TensorDict:
+        """What a reset or a step returns, less the reward."""
         out = TensorDict(batch_size=[len(prompts)])
         issue(out, prompts)
         if limit := self._bound().limit:
             out["tokens_left"] = torch.tensor([limit[0] - len(prompt) for prompt in prompts])
+        out["row"], out["group"], out["turn"] = column(rows), groups, turns
+        ended, natural = torch.tensor(done)[:, None], torch.tensor(terminated)[:, None]
+        out["done"], out["terminated"], out["truncated"] = ended, natural, ended & ~natural
         return out
 
     def _rehearse(self, format: ChatFormat, history: History) -> None:
@@ -280,16 +294,11 @@ class ChatEnv(EnvBase):
         if self._opener and self._date:
             self._opener.format.template.now = datetime.fromisoformat(self._date)
 
-    def _index(self, position: int) -> int:
-        epoch, index = divmod(position, len(self.prompts))
-        return _order(len(self.prompts), self.seed, epoch)[index] if self.shuffle else index
-
     def _check_settings(self) -> None:
-        for name in ("group_size", "prompts_per_batch", "max_turns", "max_total_tokens"):
-            value = getattr(self, name)
-            unset = value is None and name == "max_total_tokens"
-            if not unset and not (hasattr(value, "__index__") and value >= 1):
-                raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        for name in ("group_size", "prompts_per_batch", "max_turns"):
+            as_count(getattr(self, name), name)
+        if self.max_total_tokens is not None:
+            as_count(self.max_total_tokens, "max_total_tokens")
         if not isinstance(self.system, str | None):
             raise TypeError(f"system must be a string, not {self.system!r:.80}.")
         if self.user is not None:
@@ -306,15 +315,10 @@ class ChatEnv(EnvBase):
 
 def chat_env(env: EnvBase) -> ChatEnv:
     """The ``ChatEnv`` under any transforms."""
-    base = getattr(env, "base_env", env)
+    base = env.base_env if isinstance(env, EnvBase) else None
     if not isinstance(base, ChatEnv):
         raise TypeError(f"Expected a ChatEnv with rewards, not {env!r:.80}.")
     return base
-
-
-@lru_cache(maxsize=8)
-def _order(size: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"{seed} {epoch}").sample(range(size), size)
 
 
 def _from_user(answer: Any) -> History | None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message
+from workbench.chat.sources import Row
 from workbench.chat.transcript import Transcript
 
-Row = Mapping[str, Any]
 # More tokens than any template spends on wrapping one message.
 _WRAPPING = 128
 
@@ -60,6 +60,10 @@ def _as_row(prompt: Any) -> Row:
     return row if plain else {**row, "messages": history.to_messages(), **tools}
 
 
+def _name(row: Row, rows: Sequence[Row]) -> str:
+    return next((f"prompts[{i}]" for i, each in enumerate(rows) if each is row), "A prompt")
+
+
 class Opener:
     """Turns rows into first prompts, for one model.
 
@@ -82,16 +86,16 @@ class Opener:
         self.format, self.system, self.tools = format, system, tools
         self.limit, self.as_text = limit, as_text
 
-    def open(self, row: Row, index: int) -> Transcript:
-        """The prompt for ``row``, which errors call ``prompts[index]``."""
+    def open(self, row: Row, rows: Sequence[Row]) -> Transcript:
+        """The prompt for ``row``. Errors name the row by its place among ``rows``."""
         try:
             prompt = self._open(row)
         except ValueError as error:
-            raise type(error)(f"prompts[{index}]: {error}") from error.__cause__
+            raise type(error)(f"{_name(row, rows)}: {error}") from error.__cause__
         if self.limit and len(prompt) >= self.limit[0]:
             assert prompt.history is not None
             raise ValueError(
-                f"prompts[{index}] ({prompt.history[-1].content[:40]!r}...) has {len(prompt)} "
+                f"{_name(row, rows)} ({prompt.history[-1].content[:40]!r}...) has {len(prompt)} "
                 f"tokens, which leaves no room for a reply: {self.limit[1]} is {self.limit[0]}. "
                 "Shorten or remove that row."
             )
@@ -104,10 +108,10 @@ class Opener:
         """
         overheads: dict[Any, int] = {}
         shapes = []
-        for index, row in enumerate(rows):
+        for row in rows:
             messages = row.get("messages")
             if messages is None and row.get("tokens") is not None:
-                self.open(row, index)
+                self.open(row, rows)
                 continue
             shape = messages and (
                 str(row.get("tools")),
@@ -115,11 +119,11 @@ class Opener:
             )
             size = len(str(messages or row["text"]).encode(errors="replace"))
             if shape not in overheads:
-                prompt = self.open(row, index)
+                prompt = self.open(row, rows)
                 overheads[shape] = len(prompt.text.encode()) + _WRAPPING
                 shapes += [prompt.history] if prompt.templated and prompt.history else []
             elif self.limit and size + overheads[shape] >= self.limit[0]:
-                self.open(row, index)
+                self.open(row, rows)
         return shapes
 
     def _open(self, row: Row) -> Transcript:

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 from workbench.chat.history import Message, ToolCall
-from workbench.envs.blocking import together, wait_for
+from workbench.envs.blocking import all_resolved
 
 _AT_ONCE = 128
 _TYPES: dict[Any, str] = {
@@ -119,14 +119,11 @@ class Toolbox:
         if len(set(names)) < len(names):
             raise ValueError(f"Each tool needs a name of its own, but they are {names}.")
         self._functions: dict[str, Any] = dict(zip(names, functions, strict=True))
-        self._parameters = {
-            s["function"]["name"]: s["function"]["parameters"] for s in self.schemas
-        }
 
     def run(self, calls: Sequence[ToolCall]) -> list[Message]:
         """The tool message that answers each call."""
         turn = asyncio.Semaphore(_AT_ONCE)
-        texts = wait_for(together(self._answer(call, turn) for call in calls)) if calls else []
+        texts = all_resolved(self._answer(call, turn) for call in calls)
         return [
             Message("tool", self._capped(text), name=call.name, tool_call_id=call.id)
             for call, text in zip(calls, texts, strict=True)
@@ -157,7 +154,7 @@ class Toolbox:
     def _fault(self, call: ToolCall) -> str | None:
         if call.name not in self._functions:
             return f"there is no tool {call.name!r}; the tools are {', '.join(self._functions)}"
-        parameters = self._parameters[call.name]
+        parameters = self.schemas[list(self._functions).index(call.name)]["function"]["parameters"]
         schemas = parameters["properties"]
         for key, value in call.arguments.items():
             if key not in schemas:

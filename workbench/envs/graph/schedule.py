@@ -1,23 +1,20 @@
 """Run transforms in turn, or concurrently in an order that gives the same result."""
 
-import inspect
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from workbench.envs.blocking import wait_for
 from workbench.envs.graph.terms import with_sums, with_unique_names
-from workbench.envs.graph.transform import Compose, Transform, TransformError
-from workbench.envs.graph.view import Access, View, lookup, put
-from workbench.envs.records import FLAGS, Entries, Key, as_keys, overlap
+from workbench.envs.graph.transform import Compose, Transform, call
+from workbench.envs.graph.view import Access, View, Written, lookup, merge
+from workbench.envs.records import Entries, as_keys, overlap
 
-Written = dict[Key, Any]
+Result = tuple[Written, float, float]  # What a node wrote, when it began, and how long it took.
 _FORWARD = ("forward", "step", "reset")
 
 
@@ -33,9 +30,7 @@ class Node:
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
         reads, writes = as_keys(transform.in_keys), as_keys(transform.out_keys)
-        self.ends_episodes = any(flag in writes for flag in FLAGS)
-        flags = FLAGS if self.ends_episodes else ()  # They are kept in step with one another.
-        self.access = Access(reads + flags, writes + flags, "in_keys", "out_keys")
+        self.access = transform._access()
         self.root_access = Access(as_keys(transform.root_keys), (), "root_keys", None)
         self.inverse_access: Access | None = None
         if transform.has_inverse:
@@ -49,7 +44,7 @@ class Node:
             self.inverse_access = Access(both, both, "inverse_keys", "inverse_keys")
         elif writes and all(getattr(type(transform), m) is getattr(Transform, m) for m in _FORWARD):
             raise TypeError(f"{transform} has out_keys, but no forward(self, td) to write them.")
-        self.one_way = not transform.has_inverse or transform._inverse_drifts
+        self.one_way = not transform.has_inverse or transform.inverse_drifts
         held = transform.resources
         self.resources = list(held) if isinstance(held, list | tuple | set) else [held]
         self.after: dict[int, str] = {}
@@ -87,73 +82,17 @@ class Node:
                     "Write to another key, or give it an inverse."
                 )
 
-    def call(self, method: str, view: View, *args: Any) -> Written:
-        """Call one of the transform's methods, and return what it wrote to `view`."""
-        try:
-            result = getattr(self.transform, method)(*args)
-            if result is not None and result is not view:
-                if inspect.isawaitable(result):
-                    result = wait_for(result)
-                _absorb(result, view)
-            for each in args:
-                if type(each) is View:
-                    each.check_unchanged()
-            if self.ends_episodes and method != "inverse":
-                _settle_flags(view)
-        except Exception as error:
-            said = error.args[0] if isinstance(error, LookupError) and error.args else error
-            kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
-            message = " ".join(
-                [
-                    f"{self.transform} failed in {method}: {kind}{said}",
-                    *getattr(error, "__notes__", ()),
-                ]
-            )
-            raise TransformError(message) from error
-        return view.written
-
     def run(
         self, data: Entries, size: torch.Size, root: Entries | None, rows: Tensor | None
-    ) -> tuple[Written, float]:
-        """Transform a step, or a reset if there is no `root`. Returns the writes and the time."""
+    ) -> Result:
+        """Transform a step, or a reset if there is no `root`."""
         begun = time.perf_counter()
         view = View(data, size, self.access)
         if root is None:
-            written = self.call("reset", view, view, rows)
+            written = call(self.transform, "reset", view, view, rows)
         else:
-            written = self.call("step", view, View(root, size, self.root_access), view)
-        return written, time.perf_counter() - begun
-
-
-def _absorb(result: Any, view: View) -> None:
-    if isinstance(result, TensorDictBase):
-        result = {key: result.get(key) for key in result.keys(True, True, is_leaf=_is_leaf)}
-    if isinstance(result, Mapping):
-        for key, value in result.items():
-            if not view.holds(key, value):  # A module hands its inputs back with its results.
-                view[key] = value
-    elif result is not None and result is not view:
-        raise TypeError(f"it returned a {type(result).__name__}. Set the result: td[key] = value")
-
-
-def _is_leaf(kind: type) -> bool:
-    return not issubclass(kind, TensorDict)
-
-
-def _settle_flags(view: View) -> None:
-    if not view.written.keys().isdisjoint(FLAGS):
-        shape = (*view.batch_size, 1)
-        done, terminated, truncated = (view.entry(flag).reshape(shape).bool() for flag in FLAGS)
-        if "done" in view.written:
-            truncated = done & truncated
-            terminated = done & (terminated | ~truncated)
-        view["done"] = terminated | truncated
-        view["terminated"], view["truncated"] = terminated, truncated
-
-
-def _merge(data: Entries, written: Written, size: torch.Size) -> None:
-    for key, value in written.items():
-        put(data, key, value, size)
+            written = call(self.transform, "step", view, View(root, size, self.root_access), view)
+        return written, begun, time.perf_counter() - begun
 
 
 def _modes() -> tuple[Any, ...]:
@@ -163,7 +102,7 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts
 
 
-def _run_elsewhere(modes: tuple[Any, ...], node: Node, *args: Any) -> tuple[Written, float]:
+def _run_elsewhere(modes: tuple[Any, ...], node: Node, *args: Any) -> Result:
     grad, inference, casts = modes
     with torch.inference_mode(inference), torch.set_grad_enabled(grad), ExitStack() as contexts:
         for device, dtype in casts.items():
@@ -205,7 +144,7 @@ class TransformGraph:
             access = node.inverse_access
             if access and any(lookup(data, k) is not None for k in node.inverse_on or access.reads):
                 view, data = View(data, size, access), dict(data)
-                _merge(data, node.call("inverse", view, view), size)
+                merge(data, call(node.transform, "inverse", view, view), size)
         return data, roots[::-1]
 
     def forward(
@@ -224,11 +163,10 @@ class TransformGraph:
             results = self._run_concurrently(data, size, roots, rows, concurrent)
         for i, node in enumerate(self.nodes):
             if concurrent:
-                written, seconds, started = results[i]
+                written, started, seconds = results[i]
             else:
-                started = time.perf_counter()
-                written, seconds = node.run(data, size, roots[i] if roots else None, rows)
-            _merge(data, written, size)
+                written, started, seconds = node.run(data, size, roots[i] if roots else None, rows)
+            merge(data, written, size)
             if roots:
                 node.started, node.seconds = started - begun, seconds
         if roots:
@@ -242,21 +180,20 @@ class TransformGraph:
         roots: Sequence[Entries] | None,
         rows: Tensor | None,
         executor: bool | Executor,
-    ) -> dict[int, tuple[Written, float, float]]:
+    ) -> dict[int, Result]:
         if isinstance(executor, bool):
             self._pool = self._pool or ThreadPoolExecutor(len(self.nodes) or 1, "transform")
             executor = self._pool
         modes = _modes()
-        results: dict[int, tuple[Written, float, float]] = {}
-        started: dict[int, float] = {}
+        results: dict[int, Result] = {}
         while len(results) < len(self.nodes):
             for i, node in enumerate(self.nodes):
-                if i not in started and all(j in results for j in node.after):
+                started = i in results or i in self._running.values()
+                if not started and all(j in results for j in node.after):
                     # Built in the order of appending, so that who finished first never shows.
                     seen = dict(data)
                     for j in sorted(j for j in results if j < i):
-                        _merge(seen, results[j][0], size)
-                    started[i] = time.perf_counter()
+                        merge(seen, results[j][0], size)
                     args = seen, size, roots[i] if roots else None, rows
                     self._running[executor.submit(_run_elsewhere, modes, node, *args)] = i
             # On Windows, only a wait with a timeout can be interrupted.
@@ -265,10 +202,7 @@ class TransformGraph:
                 in_order = sorted(self._running, key=self._running.__getitem__)
                 self._settle()
                 raise next(e for f in in_order if not f.cancelled() and (e := f.exception()))
-            for future in finished:
-                i = self._running.pop(future)
-                written, seconds = future.result()
-                results[i] = written, seconds, started[i]
+            results |= {self._running.pop(future): future.result() for future in finished}
         return results
 
     def _settle(self) -> None:
@@ -277,22 +211,6 @@ class TransformGraph:
         while wait(running, 0.2).not_done:
             pass
         self._running.clear()
-
-    def apply(self, td: TensorDict) -> TensorDict:
-        """Run each `forward` on stored steps, at the root and under `"next"`."""
-        size, root = td.batch_size, dict(td.items())
-        parts = [root, dict(root["next"].items())] if "next" in root else [root]
-        for node in self.nodes:
-            transform, inputs = node.transform, as_keys(node.transform.in_keys)
-            if type(transform).forward is Transform.forward and transform.out_keys:
-                raise TypeError(f"{transform} follows live episodes. Append it to an env instead.")
-            ready = [part for part in parts if any(lookup(part, k) is not None for k in inputs)]
-            for part in ready or parts:  # If no part has the inputs, the error names the key.
-                view = View(part, size, node.access)
-                _merge(part, node.call("forward", view, view), size)
-        if "next" in root:
-            root["next"] = TensorDict(parts[1], size)
-        return TensorDict(root, size, device=td.device)
 
     def close(self) -> None:
         """End the graph's threads. It starts new ones if it runs again."""

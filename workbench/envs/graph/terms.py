@@ -44,6 +44,9 @@ class RewardTerm(Transform):
     def out_keys(self) -> list[Key]:  # type: ignore[override]
         return self.term_keys
 
+    def check_works_on_stored_steps(self) -> None:
+        raise TypeError(f"{self} is added to the reward by an env. Append it to an env instead.")
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.weights)})"
 

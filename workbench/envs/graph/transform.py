@@ -1,13 +1,16 @@
-"""The transform interface."""
+"""The transform interface, and how a transform's methods are called."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from workbench.envs.graph.view import View
-from workbench.envs.records import Key, as_keys, overlap
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
+from workbench.envs.blocking import resolved
+from workbench.envs.graph.view import Access, View, Written, lookup, merge
+from workbench.envs.records import FLAGS, Key, as_keys, overlap
 from workbench.envs.seeding import Seeded
 from workbench.envs.specs import Composite, Spec
 
@@ -43,9 +46,9 @@ class Transform(Seeded):
     root_keys: Sequence[Key] = ()
     inverse_keys: Sequence[Key] = ()
     resources: Sequence[object] = ()
-    _inverse_drifts = False  # Whether the inverse can miss an earlier forward's input.
+    inverse_drifts = False  # Whether the inverse can miss an earlier forward's input.
     _per_env = False  # Whether it holds something of its env, so that each env takes a copy.
-    _batch_size: Sequence[int] = ()  # Of the env that it was last appended to.
+    env_batch_size: Sequence[int] = ()  # Of the env that it was last appended to.
 
     def __init__(
         self,
@@ -67,6 +70,16 @@ class Transform(Seeded):
     def has_inverse(self) -> bool:
         """Whether it changes what goes into the env."""
         return type(self).inverse is not Transform.inverse
+
+    def check_works_on_stored_steps(self) -> None:
+        """Raise if the transform's results need more than `forward` gives."""
+        if type(self).forward is Transform.forward and self.out_keys:
+            raise TypeError(f"{self} follows live episodes. Append it to an env instead.")
+
+    def _access(self) -> Access:
+        reads, writes = as_keys(self.in_keys), as_keys(self.out_keys)
+        flags = () if set(writes).isdisjoint(FLAGS) else FLAGS  # They are kept consistent.
+        return Access(reads + flags, writes + flags, "in_keys", "out_keys")
 
     def forward(self, td: View) -> Any:
         """Change what a reset or a step returned."""
@@ -96,7 +109,7 @@ class Transform(Seeded):
             )
         return None
 
-    def bind(self, env: Any, policy: Any) -> None:
+    def bind(self, env: EnvBase, policy: Policy | None) -> None:
         """Meet the base env and the policy before a rollout, and refuse what cannot work."""
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
@@ -109,9 +122,18 @@ class Transform(Seeded):
 
     def __call__(self, td: TensorDict) -> TensorDict:
         """Apply `forward` to stored steps, at the root and under `"next"`, and return a copy."""
-        from workbench.envs.graph.schedule import TransformGraph
-
-        return TransformGraph([self]).apply(td)
+        size, root = td.batch_size, dict(td.items())
+        parts = [root, dict(root["next"].items())] if "next" in root else [root]
+        for transform in Compose(self):
+            transform.check_works_on_stored_steps()
+            inputs = as_keys(transform.in_keys)
+            ready = [part for part in parts if any(lookup(part, k) is not None for k in inputs)]
+            for part in ready or parts:  # If no part has the inputs, the error names the key.
+                view = View(part, size, transform._access())
+                merge(part, call(transform, "forward", view, view), size)
+        if "next" in root:
+            root["next"] = TensorDict(parts[1], size)
+        return TensorDict(root, size, device=td.device)
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -141,3 +163,44 @@ class Compose(Transform):
 
     def __repr__(self) -> str:
         return f"Compose({', '.join(map(repr, self))})"
+
+
+def call(transform: Transform, method: str, view: View, *args: Any) -> Written:
+    """Call one of a transform's methods with `args`, and return what it wrote to `view`."""
+    try:
+        result = getattr(transform, method)(*args)
+        if result is not None and result is not view:
+            _absorb(resolved(result), view)
+        for each in args:
+            if type(each) is View:
+                each.check_unchanged()
+        if method != "inverse" and not view.written.keys().isdisjoint(FLAGS):
+            _settle_flags(view)
+    except Exception as error:
+        said = error.args[0] if isinstance(error, LookupError) and error.args else error
+        kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
+        parts = [f"{transform} failed in {method}: {kind}{said}", *getattr(error, "__notes__", ())]
+        raise TransformError(" ".join(parts)) from error
+    return view.written
+
+
+def _absorb(result: Any, view: View) -> None:
+    if isinstance(result, TensorDictBase):
+        keys = result.keys(True, True, is_leaf=lambda kind: not issubclass(kind, TensorDict))
+        result = {key: result.get(key) for key in keys}
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            if not view.holds(key, value):  # A module hands its inputs back with its results.
+                view[key] = value
+    elif result is not None and result is not view:
+        raise TypeError(f"it returned a {type(result).__name__}. Set the result: td[key] = value")
+
+
+def _settle_flags(view: View) -> None:
+    shape = (*view.batch_size, 1)
+    done, terminated, truncated = (view.entry(flag).reshape(shape).bool() for flag in FLAGS)
+    if "done" in view.written:
+        truncated = done & truncated
+        terminated = done & (terminated | ~truncated)
+    view["done"] = terminated | truncated
+    view["terminated"], view["truncated"] = terminated, truncated

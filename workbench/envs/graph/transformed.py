@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EntriesEnv, EnvBase
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
 from workbench.envs.graph.schedule import TransformGraph
 from workbench.envs.graph.terms import RewardTerm
 from workbench.envs.graph.transform import Compose, Transform
@@ -27,7 +28,7 @@ def _for_one_env(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
     return tuple(copy.copy(t) if t._per_env else t for t in Compose(*transforms))
 
 
-class TransformedEnv(EntriesEnv):
+class TransformedEnv(EnvBase):
     """An env whose outputs go forward through transforms, and whose inputs go back through them.
 
     Attributes that it lacks are looked up on the base env.
@@ -42,7 +43,7 @@ class TransformedEnv(EntriesEnv):
         graph: The transforms' dependencies and times, which a notebook draws.
     """
 
-    _complete = True
+    _trusted = True
 
     def __init__(
         self, env: EnvBase, *transforms: Transform, concurrent: bool | Executor | None = None
@@ -66,7 +67,7 @@ class TransformedEnv(EntriesEnv):
         for i, transform in enumerate(graph.transforms):
             if transform._seed is None and self._seed is not None:
                 transform.set_seed(derive(self._seed, i + 1))
-            transform._batch_size = self.batch_size
+            transform.env_batch_size = self.batch_size
             transform._fix_seed()  # Now, since threads would draw their seeds in any order.
         self._term_keys = [
             key for t in graph.transforms if isinstance(t, RewardTerm) for key in t.term_keys
@@ -127,17 +128,17 @@ class TransformedEnv(EntriesEnv):
             given, _ = self.graph.inverse(dict(td.items()), size)
             given.pop(INNER, None)
             rows = given["_reset"].squeeze(-1) if "_reset" in given else None
-        inner, size = self.base_env._first(given, size)
+        inner, size = self.base_env.reset_entries(given, size)
         outer = self.graph.forward(inner, size, None, rows, self.concurrent)
         outer = self._with_inner(inner, outer, size)
-        return wrap(outer if self._complete else own(outer), size)
+        return wrap(outer if self._trusted else own(outer), size)
 
-    def _transition(self, root: Entries, size: torch.Size) -> Entries:
+    def step_entries(self, root: Entries, size: torch.Size) -> Entries:
         given, roots = self.graph.inverse(root, size)
         if INNER in given:
             given = given | dict(given[INNER].items())
             del given[INNER]
-        inner = self.base_env._outcome(given, size)
+        inner = self.base_env.step_entries(given, size)
         for key in self._term_keys:
             if lookup(inner, key) is not None:
                 raise ValueError(f"The base env also writes {key}. Give the term another name.")
@@ -145,13 +146,13 @@ class TransformedEnv(EntriesEnv):
         return self._with_inner(inner, outer, size)
 
     def _with_inner(self, inner: Entries, outer: Entries, size: torch.Size) -> Entries:
-        if not self.base_env._reads_only_action:  # It may keep its state in the TensorDict.
+        if not self.base_env.reads_only_action:  # It may keep its state in the TensorDict.
             changed = {key: value for key, value in inner.items() if key in self._one_way}
             if changed:
                 outer[INNER] = wrap(changed, size)
         return outer
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: Policy | None) -> None:
         self.base_env.bind(policy)
         for transform in self.transforms:
             transform.bind(self.base_env, policy)
@@ -196,7 +197,7 @@ class TransformedEnv(EntriesEnv):
         self.base_env.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "base_env" or hasattr(type(self), name):
+        if name.startswith("_") or self.base_env is self or hasattr(type(self), name):
             return object.__getattribute__(self, name)  # Raises the real error.
         return getattr(self.base_env, name)
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from workbench.envs.records import Entries, Key, cloned, is_group, path, wrap
 
+Written = dict[Key, Any]
+
 
 def lookup(data: Entries, key: Key) -> Any:
     """The stored entry, or None."""
@@ -33,6 +35,12 @@ def put(data: Entries, key: Key, value: Any, batch_size: torch.Size) -> None:
         data.pop(key, None)
     else:
         data[key] = value
+
+
+def merge(data: Entries, written: Written, batch_size: torch.Size) -> None:
+    """`put` each of a transform's writes, in order."""
+    for key, value in written.items():
+        put(data, key, value, batch_size)
 
 
 class Access:
@@ -71,7 +79,7 @@ class View:
         self._access = access
         self._seen: list[tuple[Key, Tensor, int]] = []
         self.batch_size = batch_size
-        self.written: dict[Key, Any] = {}
+        self.written: Written = {}
 
     def entry(self, key: Key) -> Any:
         """The entry as it is stored, or None. It must not be changed in place."""

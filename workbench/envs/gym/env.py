@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from workbench.envs.base import EntriesEnv
+from workbench._base.arguments import as_count
+from workbench.envs.base import EnvBase
 from workbench.envs.records import FLAGS, Entries, constant, own, where, wrap
 from workbench.envs.seeding import derive
 from workbench.envs.specs import Composite, Unbounded
@@ -23,7 +24,7 @@ except ImportError as error:
 from workbench.envs.gym.spaces import reader, spec_of, writer
 
 
-class GymEnv(EntriesEnv):
+class GymEnv(EnvBase):
     """A Gymnasium env. With the same seed and actions, it gives Gymnasium's own trajectory.
 
     The observation is under `"observation"`, as a nested TensorDict for a Dict or Tuple space.
@@ -37,7 +38,7 @@ class GymEnv(EntriesEnv):
         **options: For `gymnasium.make`.
     """
 
-    _complete = _reads_only_action = True
+    _trusted = reads_only_action = True
 
     def __init__(
         self,
@@ -48,10 +49,8 @@ class GymEnv(EntriesEnv):
         **options: Any,
     ) -> None:
         if isinstance(env, str) and num_envs is not None:
-            if num_envs < 1:
-                raise ValueError(f"num_envs must be at least 1, not {num_envs}.")
             manual = {"autoreset_mode": AutoresetMode.DISABLED}
-            env = gymnasium.make_vec(env, num_envs, "sync", manual, **options)
+            env = gymnasium.make_vec(env, as_count(num_envs, "num_envs"), "sync", manual, **options)
         elif isinstance(env, str):
             env = gymnasium.make(env, **options)
         elif not isinstance(env, gymnasium.Env | VectorEnv):
@@ -109,7 +108,7 @@ class GymEnv(EntriesEnv):
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
         entries = self._flagged(self._restart(td), False, False)
-        return wrap(entries if self._complete else own(entries), self.batch_size)
+        return wrap(entries if self._trusted else own(entries), self.batch_size)
 
     def _restart(self, td: TensorDict | None) -> Entries:
         seed, self._next_seed = self._next_seed, None
@@ -127,7 +126,7 @@ class GymEnv(EntriesEnv):
         options = None if rows.all() else {"reset_mask": rows}
         return self._entries(*self.env.reset(seed=seed, options=options))
 
-    def _transition(self, root: Entries, size: torch.Size) -> Entries:
+    def step_entries(self, root: Entries, size: torch.Size) -> Entries:
         action = self._write(root.get("action"))
         observation, reward, terminated, truncated, info = self.env.step(action)
         if type(reward) in (int, float) and not (terminated or truncated):
@@ -179,11 +178,7 @@ class GymEnv(EntriesEnv):
         self.env.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key not in ("_read", "_write", "_usual")
-        }
+        return vars(self) | dict.fromkeys(("_read", "_write", "_usual"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
