@@ -75,7 +75,6 @@ class EnvBase(Seeded):
     _trusted = False
     _last: Entries | None = None  # The latest output, which a partial reset keeps for other rows.
     _with_transform: ClassVar[Callable[..., "EnvBase"]]  # See this package's `__init__`.
-    _resets = property(lambda self: self.times_reset)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -318,8 +317,6 @@ class EnvBase(Seeded):
             for term in value.values(True, True) if is_group(value) else [value]:
                 term[~valid] = 0
         return out
-
-    _run_together = rollout_from
 
     def append_transform(self, transform: Any) -> "EnvBase":
         """A `TransformedEnv`: this env, seen through a `Transform`."""

@@ -39,9 +39,6 @@ class TensorPickler(cloudpickle.Pickler):
         return _array, (block, array.dtype.str, array.shape)
 
 
-_Pickler = TensorPickler
-
-
 class Channel:
     """One end of a connection. Each `send` must be received before the next one."""
 

@@ -16,7 +16,6 @@ from workbench.chat.history import History, Message, ToolCall
 from workbench.chat.ragged import column, has, values
 from workbench.chat.sources import PromptList, PromptSource, Row
 from workbench.chat.transcript import Transcript, completed, issue
-from workbench.envs.acting import Policy
 from workbench.envs.base import EnvBase
 from workbench.envs.blocking import all_resolved
 from workbench.envs.chat.prompts import Opener, as_rows
@@ -105,7 +104,7 @@ class ChatEnv(EnvBase):
         """Where resets take their prompts from. It holds ``prompts``, ``shuffle`` and ``seed``."""
         return PromptList()
 
-    def bind(self, policy: Policy | ChatFormat | None) -> None:
+    def bind(self, policy: object) -> None:
         """Take the policy's ``ChatFormat``, and refuse now whatever its model could not do later.
 
         ``rollout`` calls this. A policy with no format, such as a function around a wrapper,
@@ -225,13 +224,13 @@ class ChatEnv(EnvBase):
         # No tool runs after the last turn, since the model would never see its result.
         run = [calls * (turn < self.max_turns) for calls, turn in zip(wanted, turns, strict=True)]
         results = iter(self.tools.run([call for calls in run for call in calls]))
-        answers = all_resolved(
+        answers = [
             [next(results) for _ in calls] if asked else self._ask_user(history, row)
             for asked, calls, history, row in zip(wanted, run, histories, rows, strict=True)
-        )
+        ]
         return [
             History(answer) if asked else _from_user(answer)
-            for asked, answer in zip(wanted, answers, strict=True)
+            for asked, answer in zip(wanted, all_resolved(answers), strict=True)
         ]
 
     def _ask_user(self, history: History, row: Row) -> Any:
