@@ -152,7 +152,7 @@ def describe():
     rollout = programs.make_env(user=programs.ask_again, max_turns=2).rollout(policy=policy)
     evaluation = wb.evaluate(policy, env, programs.HELD_OUT)
     buffers = [make() for make in stored.BUFFERS.values()]
-    envs = [make() for name, make in stored.ENVS.items() if name != "parallel"]
+    envs = [make() for name, make in stored.ENVS.items() if name not in ("parallel", "ray")]
     lines = names(
         [
             *(trainer, trainer.loss, trainer.settings, run, evaluation, wb.SFTLoss(policy)),

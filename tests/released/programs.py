@@ -34,7 +34,7 @@ def uniform(shape, generator):
     return torch.rand(shape, generator=generator) * 2 - 1
 
 
-def make_policy(lora=None, small=False, jitter=0.0, **options):
+def make_policy(lora=None, small=False, jitter=0.0, stop_ids=(), **options):
     """A tiny Llama. ``jitter`` moves each weight by up to that share of its size."""
     sizes = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=1, head_dim=4)
     model, generator = tiny_model(**sizes if small else {}), torch.Generator().manual_seed(0)
@@ -43,7 +43,9 @@ def make_policy(lora=None, small=False, jitter=0.0, **options):
         weight.data = values * (1 + jitter * uniform(weight.shape, generator))
     options = dict(max_new_tokens=3, temperature=0.8, seed=0) | options
     if lora is None:
-        return wb.TransformersWrapper(model, tiny_tokenizer(), **options)
+        tokenizer = tiny_tokenizer()
+        format = wb.ChatFormat(tokenizer, stop_ids=stop_ids) if stop_ids else tokenizer
+        return wb.TransformersWrapper(model, format, **options)
     with TemporaryDirectory() as folder, chdir(folder):  # A run records the model's path.
         model.save_pretrained("base")
         tiny_tokenizer().save_pretrained("base")
@@ -77,6 +79,7 @@ def make_trainer(objective="grpo", policy=None, env=None, **options):
 RUNS = {
     "plain": lambda make: dict(policy=make()),
     "kl_and_replay": lambda make: dict(policy=make(), kl=0.1, passes=2, minibatches=2, max_age=1),
+    "early_stops": lambda make: dict(policy=make(max_new_tokens=5, stop_ids=[1, *range(200, 258)])),
     "dapo": lambda make: dict(policy=make(max_new_tokens=2), objective="dapo"),
     "lora": lambda make: dict(policy=make(lora=2), kl=0.1, entropy=0.01),
     "sampler": lambda make: dict(policy=make(), sampler=make(), importance_cap=2.0),

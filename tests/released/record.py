@@ -7,7 +7,7 @@ import itertools
 import json
 import shutil
 import sys
-from contextlib import chdir, closing
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -81,8 +81,8 @@ def record_buffers(folder):
 def record_envs(folder):
     results = {}
     (folder / "envs").mkdir(exist_ok=True)
-    for name, make in stored.ENVS.items():
-        with closing(make()) as env:
+    for name in stored.ENVS:
+        with stored.open_env(name) as env:
             env.set_seed(7)
             stored.go_on_with_env(env)
             (folder / "envs" / f"{name}.json").write_text(json.dumps(env.state_dict()) + "\n")

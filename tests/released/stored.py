@@ -1,7 +1,7 @@
 """Programs that store something and go on from it. Like ``programs``, they are only added to."""
 
 import os
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,21 +27,26 @@ def lora_trainer(**options):
 
 
 @contextmanager
-def async_trainer(**options):
+def local_ray():
     import ray
 
     with pytest.MonkeyPatch.context() as patch:
-        # The worker imports this file, and the same package as this process.
+        # An actor imports this file, and the same package as this process.
         folders = [Path(wb.__file__).parents[1], Path(__file__).parents[2]]
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)))
         patch.delenv("RAY_ADDRESS", raising=False)
         wb.start_ray(num_cpus=1, num_gpus=0, object_store_memory=100 << 20)
     try:
-        with wb.RolloutWorkers(programs.make_env, partial(make_policy, small=True)) as workers:
-            policy = make_policy(small=True)
-            yield wb.AsyncGRPOTrainer(policy, workers, lr=1e-2, warmup=0, max_age=1, **options)
+        yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def async_trainer(**options):
+    make = partial(make_policy, small=True)
+    with local_ray(), wb.RolloutWorkers(programs.make_env, make) as workers:
+        yield wb.AsyncGRPOTrainer(make(), workers, lr=1e-2, warmup=0, max_age=1, **options)
 
 
 TRAINERS = {"lora": lora_trainer, "async": async_trainer}
@@ -140,7 +145,14 @@ ENVS = {
     "parallel": lambda: wb.ParallelEnv(1, partial(wb.GymEnv, "CartPole-v1")),
     "chat": lambda: wb.ChatEnv(programs.ROWS, group_size=1, prompts_per_batch=5, seed=3),
     "chat_rewards": rewarded_chat,
+    "ray": lambda: wb.TransformedEnv(Walk(), wb.RayTransform(wb.ObservationNorm)),
 }
+
+
+@contextmanager
+def open_env(name):
+    with local_ray() if name == "ray" else nullcontext(), ENVS[name]() as env:
+        yield env
 
 
 def go_on_with_env(env):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 
@@ -33,6 +32,6 @@ def test_a_buffer_goes_on(folder, name, record):
 
 @pytest.mark.parametrize(("folder", "name", "record"), recorded("envs.json"))
 def test_an_env_goes_on(folder, name, record):
-    with closing(stored.ENVS[name]()) as env:
+    with stored.open_env(name) as env:
         env.load_state_dict(json.loads((folder / "envs" / f"{name}.json").read_text()))
         assert_same(stored.go_on_with_env(env), record)
