@@ -70,7 +70,7 @@ def members(cls, instance=None):
                 continue
             function = getattr(value, "__func__", value)
             if isinstance(value, property):
-                if is_ours(value.fget):
+                if is_ours(value.fget) or not inspect.isfunction(value.fget):
                     found[name] = "attribute" if value.fset else "read-only"
             elif inspect.isfunction(function):
                 if is_ours(function):
