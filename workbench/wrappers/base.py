@@ -53,10 +53,14 @@ class Wrapper(ChatPolicy):
     ) -> list[Sample]:
         """A reply to each prompt, up to and with its stop token. Temperature 0 is greedy."""
         sampling = sampling or Sampling(self.temperature, self.generator)
-        return self._sample(self._checked(prompts, max_new_tokens), list(max_new_tokens), sampling)
+        return self._sample_checked(
+            self._checked(prompts, max_new_tokens), list(max_new_tokens), sampling
+        )
 
     @abstractmethod
-    def _sample(self, prompts: list[Tensor], limits: list[int], sampling: Sampling) -> list[Sample]:
+    def _sample_checked(
+        self, prompts: list[Tensor], limits: list[int], sampling: Sampling
+    ) -> list[Sample]:
         """``sample``, for arguments that have been checked."""
 
     @abstractmethod

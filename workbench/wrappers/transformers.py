@@ -258,7 +258,9 @@ class TransformersWrapper(Wrapper):
         return self.model.get_input_embeddings().weight
 
     @torch.no_grad()
-    def _sample(self, prompts: list[Tensor], limits: list[int], sampling: Sampling) -> list[Sample]:
+    def _sample_checked(
+        self, prompts: list[Tensor], limits: list[int], sampling: Sampling
+    ) -> list[Sample]:
         if self._shards:
             return self._sample_on_ranks(prompts, limits, sampling)
         replies = Replies(limits, self.format.stop_ids, sampling)
@@ -282,7 +284,7 @@ class TransformersWrapper(Wrapper):
         assert self._shards
         check_same(prompts)
         local = self._twin(self._shards.gather(self.device, self.autocast))
-        sample = partial(local._sample, prompts, sampling=sampling)
+        sample = partial(local._sample_checked, prompts, sampling=sampling)
         samples = self._shards.sample(sample, depth_first(prompts), limits)
         self.tokens_computed = local.tokens_computed
         return samples

@@ -100,7 +100,9 @@ class vLLMWrapper(Wrapper):
             engine.close()
             raise
 
-    def _sample(self, prompts: list[Tensor], limits: list[int], sampling: Sampling) -> list[Sample]:
+    def _sample_checked(
+        self, prompts: list[Tensor], limits: list[int], sampling: Sampling
+    ) -> list[Sample]:
         stops = self.format.stop_ids
         # Only the format's stop ids end a reply, not those that the engine finds for itself.
         fields = {"ignore_eos": True, "stop_token_ids": sorted(stops), "logprobs": 0}
