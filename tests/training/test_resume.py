@@ -21,7 +21,6 @@ from tests.training.setups import (
     weights,
 )
 from workbench.runs import checkpoints
-from workbench.runs.folder import latest_checkpoint
 
 SETTINGS = dict(kl=0.1, passes=2, minibatches=2, max_age=1, warmup=3, checkpoint_every=2)
 
@@ -110,7 +109,7 @@ def test_a_failed_sync_keeps_its_step_and_is_made_again_before_the_next(tmp_path
     sampler.sync = Mock(side_effect=ConnectionError)
     with pytest.raises(ConnectionError):
         trainer.train(2, progress=False)
-    assert latest_checkpoint(tmp_path).name == "step-000001"
+    assert trainer.run.checkpoint_steps == [1]
     del sampler.sync
     assert trainer.step()["logprob_gap"] < 1e-4
     assert trainer.run.rollout(2)["policy_version"].unique().tolist() == [1]

@@ -3,24 +3,22 @@
 import json
 import math
 import os
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 
 def write_json(path: Path, data: Any) -> None:
-    write_text(path, json.dumps(_finite(data), indent=2) + "\n")
+    write_text(path, json.dumps(finite(data), indent=2) + "\n")
 
 
 def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(json.dumps(_finite(row)) + "\n" for row in rows))
+    write_text(path, "".join(json.dumps(finite(row)) + "\n" for row in rows))
 
 
 def append_line(path: Path, row: Any) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(_finite(row)) + "\n")
+        file.write(json.dumps(finite(row)) + "\n")
         file.flush()
         os.fsync(file.fileno())
 
@@ -43,27 +41,6 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [_parse(line, f"Line {n} of {path}") for n, line in enumerate(whole, 1)]
 
 
-@contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yields a new folder to fill, which takes the place of ``folder`` once it is whole."""
-    draft, old = (folder.with_name(f".{folder.name}.{end}") for end in ("partial", "old"))
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for path in draft.rglob("*"):
-            if path.is_file():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        draft.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
     with draft.open("w", encoding="utf-8") as file:
@@ -83,8 +60,8 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
     return data
 
 
-def _finite(data: Any) -> Any:
+def finite(data: Any) -> Any:
     """JSON has no NaN or infinity, so they are written as null."""
     if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
+        return {key: finite(value) for key, value in data.items()}
     return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -29,6 +29,13 @@ def restore_globals(states: dict[str, Any]) -> None:
     np.random.set_state((kind, _decode(keys, "<u4"), position, has_gauss, cached))
 
 
+class GlobalGenerators:
+    """The global generators, as an object whose state can be saved and restored."""
+
+    state_dict = staticmethod(global_states)
+    load_state_dict = staticmethod(restore_globals)
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """A block after which the global generators are as they were before it."""

@@ -3,16 +3,18 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from workbench.cli import inspection, training, tutorials
+from workbench.cli.resuming import remembering
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    commands = {
+    commands: dict[str, Callable[..., Any]] = {
         "demo": training.demo,
         "train": training.train,
         "eval": inspection.evaluate,
@@ -23,9 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A reply may hold any character, whatever the locale.
             stream.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status: int | None = tyro.extras.subcommand_cli_from_dict(
-            commands,  # type: ignore[arg-type]
+            {name: remembering(name, command, arguments) for name, command in commands.items()},
             args=arguments,
             prog="workbench",
             description="Reinforcement learning on language models.",

@@ -1,9 +1,5 @@
 """``workbench demo`` and ``workbench train``."""
 
-import itertools
-import sys
-import time
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +15,7 @@ from workbench.cli.options import (
     append_rewards,
     at_least,
 )
+from workbench.cli.resuming import claim, train_and_save
 from workbench.training.settings import Settings
 
 Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
@@ -60,7 +57,7 @@ def demo(
         minibatches=minibatches,
         seed=seed,
     )
-    out = _claim(out, "demo", resume)
+    out = claim(out, "demo", resume)
     task = wb.largest_number()
     env = wb.ChatEnv(task.train, group_size=16, prompts_per_batch=prompts, seed=seed)
     policy = hardware.load(DEFAULT_MODEL, max_new_tokens=6, lora=lora, seed=seed)
@@ -110,7 +107,7 @@ def train(
         system: The system message for rows that have none.
         out: The run's folder. By default a new one under runs/.
         eval: Held-out prompts, for the accuracy before and after.
-        resume: Continue the run in --out, with the same flags.
+        resume: Continue the run in --out. Its flags are remembered.
         tensorboard: Also log to tensorboard/ in the run's folder.
     """
     from workbench._base.random_state import seed_globals
@@ -124,7 +121,7 @@ def train(
     sampling.check()
     rows = columns.load(data, reward, correct)
     held_out = None if eval is None else columns.load(eval, reward, correct)
-    out = _claim(out, Path(data).stem, resume)
+    out = claim(out, Path(data).stem, resume)
     seed_globals(settings.seed)
     env = wb.ChatEnv(rows, group_size, prompts, seed=settings.seed, system=system)
     rewarded = append_rewards(env, reward, correct)
@@ -135,28 +132,6 @@ def train(
     seed_globals(settings.seed)  # Again: some libraries draw a number when they are imported.
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
     _run(policy, rewarded, objective, settings, steps, sampling, **options)
-
-
-def _claim(out: Path | None, name: str, resume: bool) -> Path:
-    from workbench.distributed import ranks
-
-    return ranks.on_first_rank(_new_folder, out, name, resume)
-
-
-def _new_folder(out: Path | None, name: str, resume: bool) -> Path:
-    from workbench.runs.folder import claim
-
-    if out is None and resume:
-        raise ValueError("--resume needs --out, the folder of the run to continue.")
-    if out is None:
-        Path("runs").mkdir(exist_ok=True)
-        stamp = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-        for number in itertools.count(1):
-            with suppress(FileExistsError):
-                (out := Path("runs", stamp + f"-{number}" * (number > 1))).mkdir()
-                break
-    assert out is not None
-    return claim(out, resume)
 
 
 def _run(
@@ -172,20 +147,7 @@ def _run(
 
     options["sampler"] = sampling.load(policy)
     trainer = wb.GRPOTrainer(policy, env, objective, **options, **asdict(settings))
-    try:
-        run = trainer.train(steps)
-    except BaseException:
-        from workbench.runs.folder import latest_checkpoint
-
-        if (done := len(trainer.run.metrics)) and not ranks.rank():
-            saved = latest_checkpoint(options["out"])
-            start = f"go on from {saved.name}" if saved else "start again: there is no checkpoint"
-            print(
-                f"Stopped after step {done}. {trainer.run.path} has the metrics and the model so "
-                f"far. With --out and --resume, the same command would {start}.",
-                file=sys.stderr,
-            )
-        raise
+    run = train_and_save(trainer, steps)
     if not ranks.rank():
         _report(run)
 

@@ -5,15 +5,13 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from workbench._base import files
 from workbench._base.arguments import as_count
 from workbench.chat.interfaces import Generator
 from workbench.cluster.workers import RolloutWorkers
 from workbench.distributed import ranks
 from workbench.envs.base import EnvBase
 from workbench.objectives.presets import Objective
-from workbench.runs import metrics
-from workbench.runs.folder import latest_checkpoint
+from workbench.runs import checkpoints, metrics, owned
 from workbench.runs.run import Run, load_batch, save_batch
 from workbench.training.rollouts import Rollouts
 from workbench.training.trainer import GRPOTrainer
@@ -96,7 +94,6 @@ class AsyncGRPOTrainer(GRPOTrainer):
         if max_staleness and options.get("importance_cap") is None:
             options["importance_cap"] = 2.0
         super().__init__(policy, workers.env, objective, **options)
-        self.run.config |= {"workers": workers.count, "max_staleness": self.max_staleness}
         self.callbacks.append(self._after_step)
         self._load_ahead()
 
@@ -105,6 +102,10 @@ class AsyncGRPOTrainer(GRPOTrainer):
         run = super().train(steps, progress)
         self._save_ahead()
         return run
+
+    def describe(self) -> dict[str, Any]:
+        own = {"workers": self.workers.count, "max_staleness": self.max_staleness}
+        return super().describe() | own
 
     def make_source(
         self,
@@ -122,19 +123,24 @@ class AsyncGRPOTrainer(GRPOTrainer):
 
     def _save_ahead(self) -> None:
         """Add the batches under way to the checkpoint, which is whole without them."""
-        folder = self.run.path and latest_checkpoint(self.run.path)
-        if not folder or not self.max_staleness or (folder / "ahead").exists():
+        folder = self.run.path and checkpoints.folder_of(self.run.path, len(self.run.metrics))
+        if (
+            not folder
+            or not folder.is_dir()
+            or not self.max_staleness
+            or (folder / "ahead").exists()
+        ):
             return
         try:
             batches = self.workers.ahead()
-            with files.replacing(folder / "ahead") as draft:
+            with owned.publishing(folder / "ahead") as draft:
                 for number, batch in enumerate(batches):
                     save_batch(batch, draft / str(number))
         except Exception as error:
             logger.warning(f"A resumed run will sample the batches under way again: {error}")
 
     def _load_ahead(self) -> None:
-        folder = self.run.metrics and self.run.path and latest_checkpoint(self.run.path)
+        folder = self.run.path and checkpoints.folder_of(self.run.path, len(self.run.metrics))
         batches: list[TensorDict] = []
         while folder and (saved := folder / "ahead" / str(len(batches))).is_dir():
             batches.append(load_batch(saved, self.source.size))

@@ -3,7 +3,8 @@
 import base64
 import json
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,48 @@ from workbench._base import files, random_state
 from workbench.buffers import codec
 from workbench.distributed import ranks
 from workbench.distributed.ranks import on_first_rank
+from workbench.runs import owned
 from workbench.runs.state import Parts, map_leaves, restore, split
 
 FORMAT = 2
 
 
-def save(folder: Path, step: int, state: Any) -> None:
+def folder_of(run_folder: Path, step: int) -> Path:
+    return run_folder / "checkpoints" / f"step-{step:06d}"
+
+
+def steps_in(run_folder: Path) -> list[int]:
+    """The steps that have a checkpoint. A copy under another name does not count."""
+    steps = []
+    for path in run_folder.glob("checkpoints/step-*/state.json"):
+        number = path.parent.name.removeprefix("step-")
+        if number.isdecimal() and path.parent == folder_of(run_folder, step := int(number)):
+            with suppress(ValueError):  # A damaged checkpoint counts, so that resuming names it.
+                if files.read_json(path).get("step") != step and not owned.has_changed(path):
+                    continue
+            steps.append(step)
+    return sorted(steps)
+
+
+def save(
+    folder: Path, record: dict[str, Any], state: Any, save_model: Callable[[Path], Any] | None
+) -> None:
     """Write a checkpoint. Every rank makes this call, and writes its part of sharded tensors."""
     parts = split(state)
 
     def finish() -> None:
         for number, buffer in enumerate(parts.buffers.values()):
             buffer.save(draft / f"buffer-{number}")
+        if save_model:
+            (draft / "model").mkdir()
+            save_model(draft / "model")
         names = sorted(path.name for path in draft.glob("*.safetensors"))
-        record = {"format": FORMAT, "step": step, "files": names, "buffers": list(parts.buffers)}
-        files.write_text(draft / "state.json", json.dumps(record | encode(parts)))
+        contents = {"format": FORMAT, "files": names, "buffers": list(parts.buffers)}
+        files.write_text(draft / "state.json", json.dumps(contents | record | encode(parts)))
         unfinished.close()
 
     with ExitStack() as unfinished:
-        draft = on_first_rank(unfinished.enter_context, files.replacing(folder))
+        draft = on_first_rank(unfinished.enter_context, owned.publishing(folder))
         _write_tensors(parts.tensors, draft)
         on_first_rank(finish)
 
@@ -57,8 +81,10 @@ def encode(parts: Parts) -> dict[str, Any]:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """A checkpoint's ``state.json``, once it is known that the files it lists are there."""
+    """A checkpoint's ``state.json``, once it is known that the checkpoint's files are whole."""
     record = files.read_json(folder / "state.json", newest=FORMAT)
+    if "files" not in record or record["format"] != 1 or (folder / owned.LIST).exists():
+        owned.verify(folder)
     # The reader takes whatever files it finds, and would leave a lost one's part as it was.
     if (found := sorted(path.name for path in folder.glob("*.safetensors"))) != record["files"]:
         raise ValueError(
@@ -67,8 +93,8 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def load(folder: Path, record: dict[str, Any], live: Any) -> Any:
-    """Restore the live objects of a state, and return the state that was saved.
+def load(folder: Path, record: dict[str, Any], live: Any) -> None:
+    """Restore the live objects of a state.
 
     Each rank reads only its own part of each tensor, however many ranks wrote them.
     """
@@ -91,7 +117,7 @@ def load(folder: Path, record: dict[str, Any], live: Any) -> Any:
     except (SafetensorError, dcp.CheckpointException) as error:
         raise ValueError(f"{folder} is damaged ({_why(error)}). Restore it from a copy.") from None
     leaves = {paths[name]: tensor for name, tensor in tensors.items()} | buffers
-    return restore(live, map_leaves(leaves.get, outline))
+    restore(live, map_leaves(leaves.get, outline))
 
 
 def _places(parts: Parts) -> dict[str, Tensor]:

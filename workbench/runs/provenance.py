@@ -1,15 +1,22 @@
 """What a run was made from, and whether another run continues it."""
 
 import hashlib
+import inspect
 import json
+import logging
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
+from workbench._base import files
 from workbench.chat.format import ChatFormat
 from workbench.chat.interfaces import Trainable
 from workbench.distributed import ranks
@@ -18,27 +25,82 @@ from workbench.envs.chat.env import chat_env
 from workbench.envs.graph.terms import RewardTerm
 from workbench.wrappers.transformers import TransformersWrapper
 
-# These may change on resuming: none alters what is being trained, or on what.
+logger = logging.getLogger("workbench")
+
+# These describe the weights that a run began with, so they are recorded once.
+START = ("model_digest", "adapter_digest")
+# All that is recorded must be the same on resuming, except these, which change no result.
 _FREE = {
-    *("format", "steps", "eval_every", "checkpoint_every", "model", "versions", "device"),
-    *("threads", "ranks", "path", "token_budget", "sampler"),
+    *("format", "steps", "model", "versions", "device", "threads", "ranks", "path", "sampler"),
+    *("token_budget", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best"),
+    *("workers", "command", "details", "trained_digest"),
+}
+# Nor do these, among the settings of a model, its adapters, an env or a transform.
+_INCIDENTAL = {
+    *("self", "prompts", "resources", "use_cache", "dtype", "architectures", "_name_or_path"),
+    *("transformers_version", "peft_version", "inference_mode", "task_type", "auto_mapping"),
+    *("base_model_name_or_path", "revision"),
 }
 _MEANING = {
-    "model_digest": "another model. Resume from the model that it started with, not a trained one",
+    "model_digest": "another model. Load the model that it started with, and resume with that",
+    "adapter_digest": "other starting adapters. Load the model as it was at the start, and resume",
+    "frozen_digest": "another model. Load the model that it started with, and resume with that",
     "template_digest": "another chat template or other stop ids. Resume with the same tokenizer",
-    "data_digest": "other training data. Resume with the same prompts",
+    "data_digest": "other training data. Resume with the prompts that it was last trained on",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
+_helpers: WeakKeyDictionary[TransformersWrapper, str] = WeakKeyDictionary()
+
+
+def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Raise unless ``now`` continues the run that ``saved`` describes. Returns its ``START``."""
+    old, new = (
+        json.loads(json.dumps(files.finite({**each, **each.get("details", {})})))
+        for each in (saved, now)
+    )
+    # The run's own latest weights will do in place of its first, unless a reference needs those.
+    is_own = new.get("trained_digest", 0) == old.get("trained_digest") and not new["has_reference"]
+    keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
+    for key in sorted(keys, key=lambda key: key not in _MEANING):
+        if key.endswith(":code"):
+            logger.warning(f"The code of {key[:-5]} has changed since {path} was last trained.")
+        elif key in _MEANING and not (is_own and key in START):
+            raise ValueError(f"The run in {path} was made with {_MEANING[key]}.")
+        elif key not in _MEANING:
+            raise ValueError(
+                f"The run in {path} has {key}={old[key]}, not {new[key]}. Resume with the same "
+                f"settings, or start a new run from {path / 'model'}."
+            )
+    if new.get("adapter_digest") and new["has_reference"] and "adapter_digest" not in old:
+        logger.warning(
+            f"{path} does not record which adapters it started from. The KL term is now measured "
+            "from this policy's, so these must be the starting adapters and not the trained ones."
+        )
+    return {key: saved[key] for key in START if key in saved}
 
 
 def precision(policy: Trainable) -> str:
     return str(policy.autocast or next(policy.model.parameters()).dtype).removeprefix("torch.")
 
 
-def of_policy(policy: TransformersWrapper, digests: bool) -> dict[str, Any]:
+def of_start(policy: Trainable) -> dict[str, Any]:
+    """Digests of a policy's weights. New adapters are random, but change nothing, and have none."""
+    weights = dict(policy.model.named_parameters())
+    adapters = {name: weight for name, weight in weights.items() if "lora_" in name}
+    zeros = [ranks.whole(w) for n, w in adapters.items() if "lora_B" in n or "embedding_A" in n]
+    frozen = [weight for weight in weights.values() if not weight.requires_grad]
+    whole = _digest(weight for name, weight in weights.items() if name not in adapters)
+    return {
+        "model_digest": whole,
+        "adapter_digest": _digest(adapters.values()) if any(w.any() for w in zeros) else None,
+        "frozen_digest": whole if len(frozen) == len(weights) - len(adapters) else _digest(frozen),
+    }
+
+
+def of_policy(policy: TransformersWrapper) -> dict[str, Any]:
     """A run's record of its policy and its machine."""
     packages = ("workbench", "torch", "tensordict", "transformers")
-    config = {
+    return {
         "model": policy.model.config.name_or_path,
         "trained_parameters": sum(weight.numel() for weight in policy.parameters()),
         "precision": precision(policy),
@@ -52,17 +114,21 @@ def of_policy(policy: TransformersWrapper, digests: bool) -> dict[str, Any]:
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in packages},
     }
-    if digests:
-        config["model_digest"] = _model_digest(policy.model)
-        config["template_digest"] = format_digest(policy.format)
-    return config
 
 
-def of_env(env: EnvBase, eval_prompts: Any, digests: bool) -> dict[str, Any]:
-    """A run's record of its env and its data."""
-    base = chat_env(env)
-    terms = [t for t in env.transforms if isinstance(t, RewardTerm)]
-    config = {
+def details_of_policy(policy: TransformersWrapper) -> dict[str, Any]:
+    """Every setting of the model and its adapters, and a mark of the present weights."""
+    model: Any = policy.model
+    adapters = [config.to_dict() for config in getattr(model, "peft_config", {}).values()]
+    details = settings_of(model=model.config.to_dict(), adapters=adapters)
+    sample = torch.cat([ranks.whole(w).flatten()[::61].float() for w in policy.parameters()])
+    return details | {"input_mode": policy.input_mode, "trained_digest": _digest([sample])}
+
+
+def of_env(env: EnvBase) -> dict[str, Any]:
+    """The settings of an env that a person looks for in a run's record."""
+    base, terms = chat_env(env), [t for t in env.transforms if isinstance(t, RewardTerm)]
+    return {
         "prompts": base.prompts_per_batch,
         "group_size": base.group_size,
         "system": base.system,
@@ -72,24 +138,50 @@ def of_env(env: EnvBase, eval_prompts: Any, digests: bool) -> dict[str, Any]:
         "tools": [schema["function"]["name"] for schema in base.tools.schemas],
         "rewards": {name: weight for term in terms for name, weight in term.weights.items()},
     }
-    if digests:
-        config["data_digest"] = rows_digest(base.prompts)
-        config["eval_digest"] = eval_prompts and rows_digest(eval_prompts)
-    return config
 
 
-def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> None:
-    """Raise unless ``now`` continues the run that ``saved`` describes."""
-    keys = [key for key in now if key in saved and key not in _FREE]
-    for key in sorted(keys, key=lambda key: key not in _MEANING):
-        if saved[key] == json.loads(json.dumps(now[key])):
-            continue
-        if key in _MEANING:
-            raise ValueError(f"The run in {path} was made with {_MEANING[key]}.")
-        raise ValueError(
-            f"The run in {path} has {key}={saved[key]}, not {now[key]}. Resume with the same "
-            f"settings, or start a new run from {path / 'model'}."
-        )
+def settings_of(**things: Any) -> dict[str, Any]:
+    """Every plain setting of these objects, by dotted name.
+
+    An object's settings are the attributes that its constructor's parameters name, so a new
+    parameter is recorded, and compared on resuming, without being listed anywhere.
+    """
+    return dict(pair for name, thing in things.items() for pair in _settings(thing, name))
+
+
+def _settings(thing: Any, name: str) -> Iterator[tuple[str, Any]]:
+    parts: Mapping[Any, Any] = {}
+    if isinstance(thing, str | int | float | None):
+        yield name, thing
+    elif isinstance(thing, TransformersWrapper):  # A reference or a teacher, which stands still.
+        if thing not in _helpers:
+            _helpers[thing] = _digest(thing.model.parameters())
+        yield f"{name}.weights", _helpers[thing]
+    elif isinstance(thing, set | frozenset):
+        yield name, sorted(map(str, thing))
+    elif isinstance(thing, Mapping | list | tuple):
+        if len(thing) <= 200:  # Anything longer is data.
+            parts = thing if isinstance(thing, Mapping) else dict(enumerate(thing))
+    elif isinstance(thing, partial):
+        parts = {"function": thing.func, **dict(enumerate(thing.args)), **thing.keywords}
+    elif inspect.isroutine(thing) or inspect.isclass(thing):
+        with suppress(OSError, TypeError):  # A renamed function is the same, so only code counts.
+            if not str(thing.__module__).startswith("workbench."):
+                yield f"{name}:code", rows_digest([inspect.getsource(thing)])[:16]
+    elif not _restores_itself(thing):
+        makers = [vars(cls).get("__init__") for cls in type(thing).__mro__]
+        keys = [k for f in makers if inspect.isfunction(f) for k in inspect.signature(f).parameters]
+        names = {*getattr(thing, "__dict__", ()), *dir(type(thing))} - _INCIDENTAL
+        parts = {key: getattr(thing, key, None) for key in keys if key in names}
+    for key, part in parts.items() if name.count(".") < 5 else ():
+        if key not in _INCIDENTAL and isinstance(key, str | int):
+            yield from _settings(part, f"{name}.{key}")
+
+
+def _restores_itself(thing: Any) -> bool:
+    """Whether a user's class has its own state, which may hold what its constructor was given."""
+    own = getattr(type(thing), "state_dict", None)
+    return own is not None and not own.__module__.startswith("workbench.")
 
 
 def _adapters(model: Any) -> str | None:
@@ -103,11 +195,10 @@ def format_digest(format: ChatFormat) -> str:
     return rows_digest([*settings, *sorted(format.template.arguments.items())])
 
 
-def _model_digest(model: torch.nn.Module) -> str:
+def _digest(weights: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        if "lora_" not in name:  # Adapters start at random, and the checkpoint has them.
-            digest.update(ranks.whole(weight).flatten().cpu().view(torch.uint8).numpy().data)
+    for weight in weights:
+        digest.update(ranks.whole(weight).flatten().cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

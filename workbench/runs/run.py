@@ -3,16 +3,18 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tensordict import TensorDict
 
 from workbench._base import files
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
+from workbench.runs import checkpoints
 from workbench.runs.diagnosis import Diagnosis, diagnose
 
-FORMAT = 1
+FORMAT = 2
+SAVED = "saved.json"
 # A run with no folder keeps the episodes of its first step and of this many last steps.
 KEPT_IN_MEMORY = 16
 
@@ -52,7 +54,8 @@ class Run:
         """The steps whose episodes ``rollout`` can return."""
         if self.path is None:
             return sorted(self._rollouts)
-        return [row["step"] for row in self.metrics if self._rollout_folder(row["step"]).is_dir()]
+        steps = [row["step"] for row in self.metrics]
+        return [n for n in steps if n in self._rollouts or self._rollout_folder(n).is_dir()]
 
     def rollout(self, step: int = -1) -> TensorDict:
         """The episodes of a step, with their advantages. -1 is the last step."""
@@ -60,9 +63,33 @@ class Run:
         step = steps[step] if -len(steps) <= step < 0 else step
         if step not in steps:
             raise KeyError(f"This run has no episodes for step {step}. It has them for {steps}.")
-        if self.path is None:
+        if step in self._rollouts:
             return self._rollouts[step]
         return load_batch(self._rollout_folder(step), self.metrics[step - 1]["episodes"])
+
+    @property
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that have a checkpoint."""
+        return checkpoints.steps_in(self.path) if self.path else []
+
+    def saved(self) -> dict[str, Any]:
+        """The steps of the latest ``checkpoint``, of the ``model`` and of the ``best`` one."""
+        there = self.path is not None and (self.path / SAVED).is_file()
+        return files.read_json(self.path / SAVED) if self.path and there else {}
+
+    def model_folder(self, step: int | Literal["best"]) -> Path:
+        """Where the model of a kept checkpoint is, for ``from_pretrained`` or ``--model``."""
+        saved, path = self.saved(), self.path or Path()
+        found = {n: checkpoints.folder_of(path, n) / "model" for n in self.checkpoint_steps}
+        found |= {saved["model"]: path / "model"} if "model" in saved else {}
+        found = {n: folder for n, folder in found.items() if folder.is_dir()}
+        number = saved.get("best", {}).get("step") if step == "best" else step
+        if number not in found:
+            raise KeyError(
+                f"This run has models for the steps {sorted(found)}, and none for {step!r}. Train "
+                "with keep_checkpoints or keep_best to keep more."
+            )
+        return found[number]
 
     def diagnose(self) -> Diagnosis:
         """Why the run is not learning, in plain words, with the evidence and a thing to try."""
@@ -77,23 +104,25 @@ class Run:
         return pandas.DataFrame(self.metrics or {"step": []}).set_index("step")
 
     def record(self, metrics: dict[str, Any], episodes: TensorDict | None = None) -> None:
-        """Add a step, with its episodes if it has any."""
-        step = metrics["step"]
+        """Add a step, with its episodes if it has any. If writing fails, ``write`` tries again."""
         if episodes is not None:
             metrics["episodes"] = len(episodes)
-            if self.path is not None:
-                save_batch(episodes, self._rollout_folder(step))
-            else:
-                self._rollouts[step] = episodes
-                for old in sorted(self._rollouts)[1:-KEPT_IN_MEMORY]:
-                    del self._rollouts[old]
-        if self.path is not None:
-            files.append_line(self.path / "metrics.jsonl", metrics)
+            self._rollouts[metrics["step"]] = episodes
         self.metrics.append(metrics)
+        if self.path is None:
+            for old in sorted(self._rollouts)[1:-KEPT_IN_MEMORY]:
+                del self._rollouts[old]
+        elif (self.path / "metrics.jsonl").exists():
+            self._write_rollouts()
+            files.append_line(self.path / "metrics.jsonl", metrics)
+        else:
+            self.write()
 
     def write(self) -> None:
         """Bring the folder's config, metrics and summary up to date."""
         if self.path is not None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._write_rollouts()
             files.write_json(self.path / "config.json", self.config)
             files.write_lines(self.path / "metrics.jsonl", self.metrics)
             files.write_json(self.path / "summary.json", self.summary)
@@ -110,6 +139,11 @@ class Run:
         from workbench.views.run import run_html
 
         return run_html(self)
+
+    def _write_rollouts(self) -> None:
+        for step in list(self._rollouts):
+            save_batch(self._rollouts[step], self._rollout_folder(step))
+            del self._rollouts[step]
 
     def _rollout_folder(self, step: int) -> Path:
         assert self.path is not None

@@ -1,20 +1,22 @@
 """What every algorithm that trains a language model shares: its optimiser and its state."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 
-from workbench.chat.interfaces import Trainable
+from workbench.chat.interfaces import Scorer, Trainable
 from workbench.distributed import ranks
 from workbench.runs.metrics import Clock
 from workbench.training.settings import Settings
 
 
-class Learner:
-    """AdamW on a policy, with a schedule and clipping. A subclass adds ``update``.
+class Learner(ABC):
+    """AdamW on a policy, with a schedule and clipping. A subclass gives ``update``.
 
     Attributes:
+        reference: A frozen copy of the starting model, if the algorithm needs one.
         steps: The steps that are done, from which the schedule follows.
         in_mid_update: Whether the step under way has changed something that a checkpoint holds.
     """
@@ -24,8 +26,13 @@ class Learner:
         adapters = all("lora_" in name for name in self.trained_weights())
         self.lr = settings.lr if settings.lr is not None else 1e-4 if adapters else 5e-6
         self.optimizer = torch.optim.AdamW(policy.parameters(), self.lr, weight_decay=0, fused=True)
+        self.reference: Scorer | None = None
         self.clock = Clock(policy.device)
         self.steps, self.in_mid_update = 0, False
+
+    @abstractmethod
+    def update(self, batch: Any) -> dict[str, Any]:
+        """Call ``start_step``, ``apply_gradients`` for each update, and ``finish_step``."""
 
     def start_step(self) -> float:
         """Set the step's learning rate, and return it."""

@@ -1,10 +1,11 @@
 """The one training loop. An algorithm is a source of batches and an update."""
 
 import copy
-import logging
 import os
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -13,16 +14,15 @@ from tqdm.auto import tqdm
 
 from workbench._base import random_state
 from workbench._base.arguments import as_count
-from workbench._base.interrupts import uninterrupted
+from workbench._base.interrupts import exiting_cleanly, uninterrupted
 from workbench.distributed import ranks
 from workbench.distributed.ranks import on_first_rank
-from workbench.runs import checkpoints, folder, provenance
+from workbench.runs import checkpoints, folder
 from workbench.runs.metrics import Clock
 from workbench.runs.run import Run
 from workbench.runs.state import Stateful, map_leaves, restore, split
 
-logger = logging.getLogger("workbench")
-
+_SAVING = "Stopping once the run is saved. Interrupt again to force."
 _STOPPING = "Stopping after this step. Interrupt again to force."
 
 
@@ -69,9 +69,13 @@ class Loop:
         checkpoint_every: Steps between checkpoints. There is always one when training stops.
         callbacks: Functions of the ``Run``, called after each step.
         config: Settings to record, as values that JSON can hold. A resumed run must have the same.
+            A function that returns them is called again for each checkpoint.
         evaluate: Measures the model before and after training, and returns figures by name.
         eval_every: Also evaluate after this many steps, and add the first figure to the metrics.
         save_model: Writes the model into the folder that it is given, when training stops.
+        keep_checkpoints: How many of the latest checkpoints to keep: 1, or as many as before.
+        keep_best: Also keep the checkpoint whose evaluation had the highest first figure, or the
+            lowest if that is a loss.
         keep_batches: Keep each step's batch, a flat TensorDict, for ``run.rollout(step)``.
         clock: Adds the step's seconds, and those of its phases, to the metrics.
 
@@ -98,10 +102,12 @@ class Loop:
         checkpoint_every: int = 25,
         callbacks: Sequence[Callable[[Run], Any]] = (),
         *,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
         evaluate: Callable[[], Mapping[str, Any] | None] | None = None,
         eval_every: int | None = None,
         save_model: Callable[[Path], Any] | None = None,
+        keep_checkpoints: int | None = None,
+        keep_best: bool = False,
         keep_batches: bool = False,
         clock: Clock | None = None,
     ) -> None:
@@ -113,22 +119,25 @@ class Loop:
             )
         if resume and out is None:
             raise ValueError("resume=True needs out=, the folder of the run to continue.")
-        if eval_every and evaluate is None:
-            raise ValueError("eval_every needs evaluate=, a function that measures the model.")
+        if (eval_every or keep_best) and evaluate is None:
+            raise ValueError(
+                "eval_every and keep_best need evaluate=, a function that measures the model."
+            )
         self.source, self.algorithm, self.callbacks = source, algorithm, list(callbacks)
         self.checkpoint_every = as_count(checkpoint_every, "checkpoint_every")
         self.eval_every = None if eval_every is None else as_count(eval_every, "eval_every")
-        self._measure, self._save_model = evaluate, save_model
-        self._keep_batches, self._clock = keep_batches, clock
-        self._update_was_cut_off = self._owns_folder = self._folder_is_current = False
-        path = None
+        self._measure, self._keep_batches, self._clock = evaluate, keep_batches, clock
+        self._update_was_cut_off = False
+        self._describe = config if callable(config) else lambda: config or {}
+        self.run, self._folder = Run(self._describe()), None
         if out is not None:
             checkpoints.encode(split(self._state()))  # What cannot be saved is refused now.
             resume = resume and on_first_rank((Path(out).expanduser() / "config.json").exists)
-            path = on_first_rank(folder.claim, out, resume)
-        self.run = Run(config or {}, path)
-        if resume and path:
-            ranks.on_each_rank(lambda: self._resume(path))
+            self.run.path = path = on_first_rank(folder.claim, out, resume)
+            keep = keep_checkpoints and as_count(keep_checkpoints, "keep_checkpoints")
+            self._folder = folder.RunFolder(self.run, path, save_model, keep, keep_best)
+            if resume:
+                self._folder.resume(self._state())
 
     def step(self) -> dict[str, Any]:
         """Take one step, and return its metrics."""
@@ -137,11 +146,10 @@ class Loop:
                 "The last step was cut off in mid-update, so the weights are between two steps. "
                 "Load the model again, and resume from the run's last checkpoint."
             )
-        on_first_rank(self._open_folder)
         row = {"step": len(self.run.metrics) + 1}
         clock = self._clock or Clock()
-        clock.restart()
-        with self._undone_if_it_fails():
+        with self._writing(), self._undone_if_it_fails():
+            clock.restart()
             with clock("sample"):
                 batch = self.source(row["step"])
             with uninterrupted(_STOPPING):
@@ -156,31 +164,38 @@ class Loop:
     def train(self, steps: int, progress: bool = True) -> Run:
         """Train until the run has ``steps`` steps in all, and return the run.
 
-        On an interrupt or an error, the run's folder keeps the metrics, the model and a checkpoint
-        of the last whole step, and the attribute ``run`` has the run so far.
+        On Ctrl-C, SIGTERM, SIGHUP or an error, the run's folder keeps the metrics, the model and a
+        checkpoint of the last whole step, and the attribute ``run`` has the run so far.
         """
         run = self.run
         run.config["steps"] = as_count(steps, "steps, the run's total,", max(len(run.metrics), 1))
         quiet = not progress or ranks.rank() > 0
-        bar = tqdm(total=steps, initial=len(run.metrics), unit="step", disable=quiet)
-        with self._saved_however_it_ends() as stop_if_asked, bar:
+        with (
+            exiting_cleanly(),
+            self._writing(),
+            self._saved_however_it_ends() as stop_if_asked,
+            tqdm(total=steps, initial=len(run.metrics), unit="step", disable=quiet) as bar,
+        ):
             if not run.metrics:
                 bar.set_postfix_str("evaluating" if self._measure else "")
                 run.summary["before"] = self._evaluate()
                 on_first_rank(run.write)
                 bar.unpause()
             while len(run.metrics) < steps:
-                stop_if_asked()
-                row = self.step()
+                row, figures = self.step(), None
                 if self.eval_every and row["step"] % self.eval_every == 0:
-                    row |= list((self._evaluate() or {}).items())[:1]
+                    figures = self._evaluate()
+                    row |= list((figures or {}).items())[:1]
                     on_first_rank(run.write)
-                if row["step"] % self.checkpoint_every == 0:
-                    self._checkpoint()
+                is_best = figures and self._folder and self._folder.is_best(figures)
+                if is_best or row["step"] % self.checkpoint_every == 0:
+                    self._checkpoint(figures)
                 bar.set_postfix(dict(list(row.items())[1:2]), refresh=False)
                 bar.update()
                 on_first_rank(self._call_back)
-            run.summary["after"] = self._evaluate()
+                stop_if_asked()
+            if not self._update_was_cut_off:
+                run.summary["after"] = self._evaluate()
         return run
 
     def _update(self, batch: Any) -> dict[str, Any]:
@@ -194,13 +209,14 @@ class Loop:
             raise
 
     def _record(self, row: dict[str, Any], batch: Any) -> None:
-        on_first_rank(self.run.record, row, batch if self._keep_batches else None)
+        """The step counts from here on, even if the disk has no room for it."""
         row |= on_first_rank(row.copy)  # With the timings of rank 0.
+        kept, described = batch if self._keep_batches else None, self.run.summary["after"]
+        self._update_was_cut_off, self.run.summary["after"] = False, None
         if ranks.rank():
-            self.run.metrics.append(row)
-        self._update_was_cut_off = False
-        if self.run.summary["after"] is not None:  # It described an earlier step.
-            self.run.summary["after"] = None
+            self.run.metrics.append(row if kept is None else row | {"episodes": len(kept)})
+        on_first_rank(self.run.record, row, kept)
+        if described is not None:  # The summary on the disk is of an earlier step.
             on_first_rank(self.run.write)
 
     def _evaluate(self) -> Any:
@@ -232,16 +248,22 @@ class Loop:
 
     @contextmanager
     def _saved_however_it_ends(self) -> Iterator[Callable[[], None]]:
-        """Yields a function to call between steps. Ctrl-C would reach each rank at another point,
-        so under ``torchrun`` an interrupt waits for that function."""
-        on_first_rank(self._open_folder)
+        """Yields a function to call between steps.
+
+        A signal would reach each rank at another point, so under ``torchrun`` it waits for that
+        function, which passes it on to every rank.
+        """
         together, several = True, ranks.count() > 1
         with ExitStack() as stack:
             waiting = stack.enter_context(uninterrupted(second_forces=False)) if several else []
 
             def stop_if_asked() -> None:
-                if any(ranks.on_each_rank(lambda: bool(waiting))):
-                    raise ranks.shared(KeyboardInterrupt())
+                if number := max(ranks.on_each_rank(lambda: waiting[0].args[0] if waiting else 0)):
+                    try:
+                        signal.raise_signal(number)
+                        waiting.pop()()
+                    except BaseException as stop:
+                        raise ranks.shared(stop) from None
 
             try:
                 yield stop_if_asked
@@ -249,59 +271,27 @@ class Loop:
                 together = ranks.is_shared(error)  # One rank alone cannot save, and must not wait.
                 raise
             finally:
-                with uninterrupted(_STOPPING):
+                with uninterrupted(_SAVING):
                     if together and several:  # The script may go on to use the source.
                         self._go_to(on_first_rank(self._position))
-                    if together and self.run.path is not None:
-                        on_first_rank(self._close_folder, self.run.path)
-                        if self.run.metrics and not self._update_was_cut_off:
-                            self._checkpoint()
+                    if together and self._folder:
+                        last = partial(self._checkpoint, self.run.summary["after"])
+                        self._folder.finish(None if self._update_was_cut_off else last)
 
-    def _open_folder(self) -> None:
-        if self.run.path is not None and not self._owns_folder:
-            folder.claim(self.run.path, resume=False)  # Another run may have come first.
-            self._owns_folder = True
-        if not self._folder_is_current:
-            self.run.write()
-            self._folder_is_current = True
+    def _writing(self) -> AbstractContextManager[None]:
+        return self._folder.writing() if self._folder else nullcontext()
 
-    def _close_folder(self, path: Path) -> None:
-        if self.run.metrics:
-            self.run.write()
-            if self._save_model:
-                folder.save_model(path, self._save_model)
-        elif folder.free(path):
-            self._owns_folder = self._folder_is_current = False
-
-    def _checkpoint(self) -> None:
-        if self.run.path is not None:
-            folder.save_checkpoint(self.run.path, len(self.run.metrics), self._state())
-
-    def _resume(self, path: Path) -> None:
-        saved = Run.load(path)
-        provenance.check_same(saved.config, self.run.config, path)
-        self._owns_folder = True
-        if (latest := folder.latest_checkpoint(path)) is None:
-            logger.warning(f"{path} has no checkpoint yet, so the run starts at step 1.")
-            return
-        step = (record := checkpoints.read_record(latest))["step"]
-        if len(saved.metrics) < step:
-            raise ValueError(
-                f"{path} has a checkpoint of step {step}, but metrics for only "
-                f"{len(saved.metrics)} steps. Restore metrics.jsonl from a copy."
-            )
-        random_state.restore_globals(checkpoints.load(latest, record, self._state())["random"])
-        self.run.metrics = saved.metrics[:step]  # Later steps are made again.
-        self.run.summary["before"] = saved.summary["before"]
-        if len(saved.metrics) == step:
-            self.run.summary["after"] = saved.summary["after"]
+    def _checkpoint(self, figures: Mapping[str, Any] | None) -> None:
+        if self._folder:
+            with uninterrupted(_SAVING):
+                self._folder.checkpoint(self._state(), self._describe(), figures)
 
     def _state(self) -> dict[str, Any]:
         source = self.source if isinstance(self.source, Stateful) else None
         return {
             "algorithm": self.algorithm,
             "source": source,
-            "random": random_state.global_states(),
+            "random": random_state.GlobalGenerators(),
         }
 
     def _position(self) -> dict[str, Any] | None:
@@ -312,8 +302,7 @@ class Loop:
 
     def _go_to(self, position: dict[str, Any] | None) -> None:
         if position is not None:
-            restore(self._state()["source"], position["source"])
-            random_state.restore_globals(position["random"])
+            restore(self._state() | {"algorithm": None}, position)
 
 
 def _as_numbers(metrics: Any) -> dict[str, Any]:

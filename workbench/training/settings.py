@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from workbench._base.arguments import as_count
+from workbench._base.arguments import MAX_SEED, as_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,14 +42,21 @@ class Settings:
     """Steps between evaluations. There is always one before and one after."""
     checkpoint_every: int = 25
     """Steps between checkpoints. There is always one at the end and on an interrupt."""
+    keep_checkpoints: int | None = None
+    """Keep this many of the latest checkpoints, each with its model. By default one."""
+    keep_best: bool = False
+    """Also keep the checkpoint with the best held-out result."""
 
     def __post_init__(self) -> None:
         counts = {"passes": 1, "minibatches": 1, "checkpoint_every": 1, "warmup": 0, "max_age": 0}
         counts |= {
-            name: 1 for name in ("eval_every", "decay_steps") if getattr(self, name) is not None
+            name: 1
+            for name in ("eval_every", "decay_steps", "keep_checkpoints")
+            if getattr(self, name) is not None
         }
         for name, least in (counts | {"seed": 0}).items():
-            object.__setattr__(self, name, as_count(getattr(self, name), name, least))
+            most = MAX_SEED if name == "seed" else None
+            object.__setattr__(self, name, as_count(getattr(self, name), name, least, most))
         for name in ("lr", "kl", "entropy"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be 0 or more, not {value}.")

@@ -23,6 +23,8 @@ _INCIDENTAL = (
     "threads",
     "token_budget",
     "checkpoint_every",
+    "keep_checkpoints",
+    "keep_best",
 )
 _NOTE = "Lines are means over seeds. Bands and brackets go from the lowest seed to the highest."
 

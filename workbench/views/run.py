@@ -66,8 +66,9 @@ def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted names."""
     settings: dict[str, Any] = {}
     for key, value in config.items():
-        nested = isinstance(value, Mapping)
-        settings |= flat(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+        if key not in ("details", "command"):  # These are for resuming.
+            nested = isinstance(value, Mapping)
+            settings |= flat(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return settings
 
 

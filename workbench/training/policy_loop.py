@@ -1,0 +1,135 @@
+"""What every trainer of a language model adds to the loop: checks, sharding and a record."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from workbench.distributed.ranks import on_first_rank
+from workbench.runs import folder, provenance
+from workbench.runs.run import Run
+from workbench.training.learner import Learner
+from workbench.training.loggers import Warnings
+from workbench.training.loop import Loop
+from workbench.wrappers.check import check_vocabulary
+from workbench.wrappers.sharded import shard
+from workbench.wrappers.transformers import TransformersWrapper
+
+logger = logging.getLogger("workbench")
+
+
+def held_by(part: str, *names: str) -> list[Any]:
+    """Attributes of a trainer that are those of its ``source`` or its ``algorithm``."""
+
+    def forward(name: str) -> property:
+        def assign(trainer: Loop, value: Any) -> None:
+            setattr(vars(trainer)[part], name, value)
+
+        return property(attrgetter(f"{part}.{name}"), assign)
+
+    return [forward(name) for name in names]
+
+
+class PolicyLoop(Loop):
+    """The loop around a ``Learner``. A trainer subclasses it, and adds to ``describe``.
+
+    ``make_algorithm`` is called once the policy has been checked and sharded. The other arguments
+    are those of ``Loop``, whose remaining options come from the learner's settings.
+    """
+
+    algorithm: Learner
+    policy, settings, lr, optimizer = held_by("algorithm", "policy", "settings", "lr", "optimizer")
+    (reference,) = held_by("algorithm", "reference")
+    _between_steps: ExitStack | None = None
+
+    def __init__(
+        self,
+        policy: TransformersWrapper,
+        source: Callable[[int], Any],
+        make_algorithm: Callable[[], Learner],
+        out: str | os.PathLike[str] | None,
+        resume: bool,
+        callbacks: Sequence[Callable[[Run], Any]],
+        evaluate: Callable[[], Mapping[str, Any] | None] | None = None,
+        keep_batches: bool = False,
+    ) -> None:
+        _check(policy)
+        if out is not None:
+            again = ", after loading the model again as it was at the start" * bool(policy.version)
+            on_first_rank(folder.claim, out, resume, again)
+        shard(policy)
+        self.source, self.algorithm, self._warnings = source, make_algorithm(), Warnings()
+        self._start = None if out is None else provenance.of_start(policy)
+        super().__init__(
+            source,
+            self.algorithm,
+            out,
+            resume,
+            self.settings.checkpoint_every,
+            [self._warnings, *callbacks],
+            config=self._record_of_run,
+            evaluate=evaluate,
+            eval_every=self.settings.eval_every,
+            save_model=lambda path: self.policy.save(path),
+            keep_checkpoints=self.settings.keep_checkpoints,
+            keep_best=self.settings.keep_best,
+            keep_batches=keep_batches,
+            clock=self.algorithm.clock,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as they are now, for ``run.config``."""
+        return asdict(self.settings) | {"lr": self.lr} | provenance.of_policy(self.policy)
+
+    def identify(self) -> dict[str, Any]:
+        """What else a resumed run must have in common with this one: digests, and ``details``."""
+        details = provenance.details_of_policy(self.policy)
+        details["optimizer"] = type(self.optimizer).__name__
+        details["has_reference"] = self.reference is not None
+        return {"template_digest": provenance.format_digest(self.policy.format), "details": details}
+
+    def step(self) -> dict[str, Any]:
+        """Take one step, and return its metrics."""
+        if self._between_steps is None:  # One step's memory serves the next, until train ends.
+            self._between_steps = ExitStack()
+            self._between_steps.enter_context(self.policy.reusing_activations())
+            self._between_steps.callback(self.optimizer.zero_grad)
+        return super().step()
+
+    def train(self, steps: int, progress: bool = True) -> Run:
+        last = self.settings.decay_steps
+        if self.settings.schedule != "constant" and isinstance(steps, int) and steps > last:
+            logger.warning(
+                f"The learning rate is 0 after decay_steps={last}, so steps {last + 1} to {steps} "
+                "change nothing. Start a new run with a larger decay_steps (--decay-steps)."
+            )
+        try:
+            run = super().train(steps, progress)
+        finally:
+            held, self._between_steps = self._between_steps, None
+            if held is not None:
+                held.close()
+        on_first_rank(self._warnings, run)  # The last evaluation may show a fault.
+        return run
+
+    def _record_of_run(self) -> dict[str, Any]:
+        return self.describe() | ({} if self._start is None else self._start | self.identify())
+
+
+def _check(policy: TransformersWrapper) -> None:
+    """Refuse a policy that could not learn, before any time is spent on it."""
+    if not policy.parameters():
+        raise ValueError(
+            "No weight of this policy requires a gradient. Unfreeze some, or use lora=."
+        )
+    if torch.float16 in {policy.autocast, *(weight.dtype for weight in policy.parameters())}:
+        raise ValueError("Gradients underflow in float16. Train in float32 or with bfloat16.")
+    if any(weight.dtype == torch.bfloat16 for weight in policy.parameters()):
+        logger.warning("16-bit weights round small updates away. Train in float32, with autocast.")
+    if (vocabulary := check_vocabulary(policy)).status == "fail":
+        raise ValueError(f"The tokenizer does not fit the model: {vocabulary.detail}")
