@@ -25,6 +25,7 @@ from .chat.ragged import pad as pad
 from .chat.rollouts import Episodes as Episodes
 from .chat.rollouts import episodes as episodes
 from .chat.rollouts import replies as replies
+from .chat.rollouts import turn_rewards as turn_rewards
 from .chat.sources import PromptSource as PromptSource
 from .chat.transcript import ContractError as ContractError
 from .cluster.buffer import RayReplayBuffer as RayReplayBuffer

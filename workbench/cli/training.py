@@ -79,6 +79,7 @@ def train(
     objective: Preset = "grpo",
     lora: int | None = None,
     system: str | None = None,
+    input_mode: Literal["history", "text"] | None = None,
     out: Path | None = None,
     eval: str | None = None,
     resume: bool = False,
@@ -105,6 +106,7 @@ def train(
         objective: A member of the GRPO family.
         lora: Train adapters of this rank instead of all weights.
         system: The system message for rows that have none.
+        input_mode: 'text' gives the prompts to a base model as they are, with no chat template.
         out: The run's folder. By default a new one under runs/.
         eval: Held-out prompts, for the accuracy before and after.
         resume: Continue the run in --out. Its flags are remembered.
@@ -114,6 +116,7 @@ def train(
 
     at_least(1, steps=steps, prompts=prompts, max_new_tokens=max_new_tokens)
     at_least(2, group_size=group_size)
+    at_least(1, lora=1 if lora is None else lora)
     if not temperature > 0:
         raise ValueError(f"Training needs a --temperature above 0, not {temperature}.")
     if correct and reward == "answer":
@@ -127,7 +130,12 @@ def train(
     rewarded = append_rewards(env, reward, correct)
     callbacks = [wb.TensorBoard()] if tensorboard else []
     policy = hardware.load(
-        model, max_new_tokens=max_new_tokens, temperature=temperature, lora=lora, seed=settings.seed
+        model,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        lora=lora,
+        seed=settings.seed,
+        input_mode=input_mode,
     )
     seed_globals(settings.seed)  # Again: some libraries draw a number when they are imported.
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
