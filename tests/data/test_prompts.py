@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import json
+import warnings
 
 import openpyxl
 import pyarrow as pa
@@ -46,7 +47,10 @@ def workbook(path, rows, formats=()):
     return path
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*not Unicode")
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL)])
 def test_encodings_and_line_ends_give_the_same_rows(load, name, text, newline, encoding):
@@ -74,6 +78,7 @@ def test_encodings_and_line_ends_give_the_same_rows(load, name, text, newline, e
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*(is the header|looks like a row)")
 def test_files_as_people_save_them_give_the_same_rows(load, name, content):
     assert load(name, content) == ROWS
 
@@ -170,9 +175,9 @@ def test_a_final_assistant_message_is_the_answer_and_not_part_of_the_prompt(load
     assert load_prompts([{"conversations": sharegpt}]) == expected
     assert load("a.jsonl", json.dumps(openai)) == expected
     assert load("a.csv", f'messages\n"{sharegpt}"') == expected
-    assert load_prompts([{"messages": openai, "answer": "five"}]) == [
-        {**expected[0], "answer": "five"}
-    ]
+    with pytest.warns(UserWarning, match="'5', is read as a whole reply, and is left out"):
+        rows = load_prompts([{"messages": openai, "answer": "five"}])
+    assert rows == [{**expected[0], "answer": "five"}]
     assert len(openai) == 4
 
 
@@ -217,8 +222,8 @@ def test_quotes_and_commas_that_are_not_syntax_stay(load):
         ("a.csv", 'prompt,answer\n"open,1\nb,2\n"c, d",3\n', "line 2 opens a quote"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns named 'answer'"),
         ("a.csv", "ask,gold\na,1\n", "'ask,gold'.*prompt_column"),
-        ("a.csv", CSV.encode() + b"caf\xe9,1\n", "line 5 is not valid"),
-        ("a.csv", "prompt\nПривет\n".encode("cp1251"), "line 2 .*encoding="),
+        ("a.csv", b"prompt\n\x81\x8d\n", "line 2 is not valid .*encoding="),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "damaged"),
         ("a.xlsx", "prompt\na", "not an xlsx"),
         ("a.parquet", "PAR1 cut", "not a whole Parquet"),
         pytest.param(
@@ -233,6 +238,87 @@ def test_quotes_and_commas_that_are_not_syntax_stay(load):
 def test_a_bad_file_is_refused_with_its_line_and_cause(load, name, content, message):
     with pytest.raises(ValueError, match=message):
         load(name, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Ile to pięć plus dwa?", "cp1250"),
+        ("Beş artı iki kaç eder?", "cp1254"),
+        ("Café à Paris", "mac_roman"),
+        ("Привет", "cp1251"),
+    ],
+)
+def test_a_file_that_is_not_unicode_is_told_with_a_line_to_check(load, text, encoding):
+    data = f"prompt\nHi\n{text}\n".encode(encoding)
+    with pytest.warns(UserWarning, match="Windows-1252.*line 3.*encoding=") as caught:
+        load("a.csv", data)
+    assert repr(text.encode(encoding).decode("cp1252")) in str(caught[0].message)
+    with warnings.catch_warnings(action="error"):
+        assert load("a.csv", data, encoding=encoding)[1]["messages"] == [user(text)]
+
+
+def test_a_byte_far_into_a_file_decides_its_encoding(load):
+    text = "prompt\n" + ("a" * 999 + "\n") * 300 + "Café"
+    assert load("a.csv", text)[-1]["messages"] == [user("Café")]
+    with pytest.warns(UserWarning, match="line 302"):
+        assert load("a.csv", text.encode("cp1252"))[-1]["messages"] == [user("Café")]
+
+
+def test_an_unknown_encoding_is_named(load):
+    with pytest.raises(LookupError, match="no encoding 'polish'"):
+        load("a.csv", CSV, encoding="polish")
+
+
+@pytest.mark.parametrize("title", ["Question bank", "Question,bank", "Question", "Input, by us"])
+def test_a_title_is_skipped_and_told(load, title):
+    with pytest.warns(UserWarning, match="line 2 is the header"):
+        assert load("a.csv", f"{title}\n{CSV}") == ROWS
+
+
+def test_a_title_that_cannot_be_told_from_the_header_is_told(load):
+    with pytest.warns(UserWarning, match="line 2 looks like a header"):
+        load("a.csv", "Question\nprompt\nHi\n")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_prompt_with_commas_is_not_taken_for_the_header(load):
+    prompts = ["Spell these: cat, question, dog", "Sort 3, 1, 2"]
+    rows = load("a.csv", "\n".join(["prompt", *prompts]))
+    assert [row["messages"] for row in rows] == [[user(prompt)] for prompt in prompts]
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_rows_that_a_stray_quote_merges_are_told(load, delimiter):
+    text = 'prompt|answer\n"Hi, she said|1\nTwo|2\nA pipe of 5"|3\n'.replace("|", delimiter)
+    with pytest.warns(UserWarning, match="lines 2 to 4 one row"):
+        load("a.txt", text)
+
+
+def test_a_formula_with_no_saved_value_is_told(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", [["prompt", "answer"], ["a", 1], ["b", "=1+1"]])
+    with pytest.warns(UserWarning, match="cell B3 have no saved value"):
+        assert [row["answer"] for row in load_prompts(path)] == ["1", None]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_with_no_header_is_read_with_columns(load, tmp_path):
+    names = ["prompt", "answer"]
+    assert load("a.csv", CSV.partition("\n")[2], columns=names) == ROWS
+    cells = [list(record.values()) for record in RECORDS]
+    book = openpyxl.Workbook()
+    for row in cells:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert load_prompts(tmp_path / "a.xlsx", columns=names) == ROWS
+    assert load("a.tsv", "Uno, dos\t2\n", columns=names) == [
+        {"messages": [user("Uno, dos")], "answer": "2"}
+    ]
+    assert load("a.txt", "Uno, dos\n", columns=["prompt"])[0]["messages"] == [user("Uno, dos")]
+    with pytest.raises(ValueError, match="columns=NAMES if the table has no header"):
+        load("a.tsv", "Uno, dos\t2\n")
+    with pytest.raises(ValueError, match="one cell for each name"):
+        load("a.csv", "a,b,c\n", columns=names)
 
 
 def test_a_missing_file_is_not_taken_for_a_hub_name():

@@ -1,6 +1,9 @@
 """``workbench data``, ``workbench check`` and ``workbench eval``."""
 
 import json
+import os
+import statistics
+from typing import Any
 
 from tyro.conf import Positional
 
@@ -8,14 +11,59 @@ import workbench as wb
 from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, append_rewards, at_least
 
 
-def data(data: Positional[str], columns: Columns = Columns()) -> None:
+def data(
+    data: Positional[str],
+    model: str | None = None,
+    system: str | None = None,
+    columns: Columns = Columns(),
+) -> None:
     """Print a file's rows as they were understood, one JSON object a line.
 
     Args:
         data: A file of prompts, or a hub data set.
+        model: Show instead the first prompt as this model will see it, the columns that are used,
+            and the prompts' lengths. Only the tokenizer is loaded.
+        system: With --model, the system message for rows that have none.
     """
-    for row in columns.load(data):
+    if system is not None and model is None:
+        raise ValueError("--system is shown only in a model's prompt. Add --model ID.")
+    rows = columns.load(data)
+    if model is not None:
+        return _preview(rows, model, system)
+    for row in rows:
         print(json.dumps(row, default=str))
+
+
+def _preview(rows: list[Any], model: str, system: str | None) -> None:
+    from transformers import AutoTokenizer
+
+    from workbench.chat.ragged import values
+
+    try:
+        format = wb.ChatFormat(AutoTokenizer.from_pretrained(os.path.expanduser(model)))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"--model {model} has no tokenizer to load: {error!s:.200}") from None
+    used = dict.fromkeys(name for row in rows for name in row.used)
+    unused = [name for name in list(rows[0])[2:] if name not in used and name != "prefill"]
+    for row in rows:
+        if not format.has_template and len(row["messages"]) == 1:  # As a base model is trained.
+            row["text"] = row.pop("messages")[0]["content"]
+    lengths: list[int] = []
+    for start in range(0, len(rows), 256):
+        batch = rows[start : start + 256]
+        env = wb.ChatEnv(batch, 1, len(batch), shuffle=False, system=system)
+        env.bind(format)
+        prompts = env.reset()
+        if not lengths:
+            first = values(prompts, ("text", "prompt"))[0]
+            print(f"The first prompt, between the lines\n---\n{first}\n---")
+        lengths += map(len, values(prompts, ("tokens", "prompt")))
+    print(f"Its answer      {rows[0]['answer']!r}")
+    print(f"Columns used    {', '.join(used)}\nColumns unused  {', '.join(unused) or 'none'}")
+    print(
+        f"{len(rows):,} prompts of {min(lengths)} to {max(lengths)} tokens, with a median of "
+        f"{statistics.median_low(lengths)}"
+    )
 
 
 def check(

@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import re
 import sys
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,20 +22,37 @@ class Columns:
     """How to read the data."""
 
     prompt_column: str | None = None
-    """The column with the prompts, if it has an unusual name."""
+    """The column with the prompts, if it has an unusual name. A nested one is a.b."""
+    prompt_template: str | None = None
+    """Text that is the prompt once its columns are filled in, such as '{Body} {Question}'."""
     answer_column: str | None = None
     """The column with the answers, if it has an unusual name."""
+    columns: tuple[str, ...] = ()
+    """The column names of a table that has no header, with spaces or commas between them."""
     encoding: str | None = None
-    """The encoding of a text file that is not UTF-8, UTF-16 or Windows-1252."""
+    """The encoding of a text file that is not Unicode."""
 
     def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
-        rows = wb.load_prompts(source, **vars(self))
+        names = [name for word in self.columns for name in word.split(",")]
+        with warnings.catch_warnings(record=True) as doubts:
+            try:
+                rows = wb.load_prompts(source, **vars(self) | {"columns": names})
+            except ValueError as error:
+                raise ValueError(self._with_flags(error)) from None
+        for doubt in doubts:
+            print(f"warning: {self._with_flags(doubt.message)}", file=sys.stderr)
         if "answer" in checks and all(row["answer"] is None for row in rows):
             raise ValueError(
-                f"{source} has no answers to check. Name their column with --answer-column, or "
-                "give FILE.py:FUNCTION in place of 'answer', as in --reward FILE.py:FUNCTION."
+                f"{source} has no answers to check. Its other columns are {list(rows[0])[2:]}. "
+                "Name one with --answer-column, or give FILE.py:FUNCTION in place of 'answer', as "
+                "in --reward FILE.py:FUNCTION."
             )
         return rows
+
+    def _with_flags(self, message: object) -> str:
+        """The message with each keyword, such as ``prompt_column=NAME``, written as its flag."""
+        keyword = rf"\b({'|'.join(vars(self))})=(?=[A-Z]{{4}})"
+        return re.sub(keyword, lambda found: f"--{found[1].replace('_', '-')} ", str(message))
 
 
 @dataclass(frozen=True)

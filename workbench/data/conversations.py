@@ -1,31 +1,41 @@
 """Turn a string, an OpenAI conversation or a ShareGPT conversation into messages."""
 
-import ast
 import json
 import re
 from typing import Any
+
+from workbench.data.columns import parsed
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "developer": "system", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
+# A reply that stops in an open tag, fence or box, or on words that something has to follow.
+_OPENING = re.compile(
+    r"<(think|thinking|reasoning|answer)>(?!.*</\1>)|\A[^`]*```\w*\s*\Z|\A\s*\{\s*\Z"
+    r"|(\w\W?:\**| =|boxed\{|answer is|\Alet.{,20} step by step\W?)\s*\Z",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+def is_opening(message: dict[str, Any]) -> bool:
+    """Whether an assistant's message is the start of a reply, for the model to continue."""
+    looks_open = _OPENING.search(message["content"]) and not message.get("tool_calls")
+    return bool(message.get("prefix", looks_open))
 
 
 def to_messages(prompt: Any) -> list[dict[str, Any]]:
     """The prompt as OpenAI-style messages."""
-    if isinstance(prompt, str) and _WRITTEN_OUT.match(prompt):  # A conversation in a table's cell.
-        try:
-            prompt = (
-                json.loads(prompt) if prompt.lstrip("[{ \n")[0] == '"' else ast.literal_eval(prompt)
-            )
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
-            raise ValueError(
-                f"has a conversation that is not valid JSON ({error}). Fix it."
-            ) from None
+    is_written_out = isinstance(prompt, str) and _WRITTEN_OUT.match(prompt)  # In a table's cell.
+    if is_written_out and isinstance(prompt := parsed(prompt.strip()), str):
+        raise ValueError("has a conversation that is not valid JSON. Fix it.")
     if isinstance(prompt, str | int | float):
         return [{"role": "user", "content": str(prompt).strip()}]
     if not isinstance(prompt, list):
-        raise ValueError(f"has the prompt {prompt!r:.80}. Give a string or a list of messages.")
+        raise ValueError(
+            f"has the prompt {prompt!r:.80}. Give a string or a list of messages, or pass "
+            "prompt_column=NAME with a nested name such as question.text."
+        )
     return [_message(item) for item in prompt]
 
 

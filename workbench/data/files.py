@@ -1,24 +1,24 @@
-"""Read the records of a data file, each with the place that an error should name."""
+"""Read the raw records of a file or a data set, each with the place that an error should name."""
 
-import codecs
 import gzip
 import json
+import os
 import re
+import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.data.tables import delimited_records, workbook_records
+import chardet
+
+from workbench.data.tables import Reading, delimited_records, workbook_records
 
 Records = Iterator[tuple[str, Any]]
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".xlsx")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".xlsx")
+# Guesses between one-byte encodings are often wrong on short text, so only one is a candidate.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 _SKIPPED = re.compile(r"(?:[\s,\ufeff\x1a]++|(?://|#)[^\n]*+)*+")
 
 
@@ -29,51 +29,110 @@ class TypedFloat(float):
         self.text = text
 
 
-def file_records(path: Path, names: Collection[str], encoding: str | None) -> Records:
-    """Yield ``(place, record)``. A table's header is the row that has one of ``names``."""
+def read_records(
+    source: Any, reading: Reading, split: str | None = None, config: str | None = None
+) -> Records:
+    """Yield ``(place, record)`` for a file, a data set, a DataFrame or a list."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if path.exists() and not path.is_dir():
+            if split or config:
+                raise ValueError("a file has no splits or configurations. Leave those options out.")
+            return _file_records(path, reading)
+        source = _hub_dataset(source, split, config)
+    if isinstance(source, Mapping):
+        if (split or "train") not in source:
+            raise ValueError(f"it is a dict of {list(source)}. Pass split=NAME, or a list of rows.")
+        source = source[split or "train"]
+    if hasattr(source, "features"):  # A Hugging Face data set, which is Arrow inside.
+        source = (
+            {k: _without_nulls(v) for k, v in row.items()} for row in source.with_format(None)
+        )
+    elif hasattr(source, "iloc") and hasattr(source, "columns"):
+        source = source.astype(object).where(source.notna(), None).to_dict("records")
+    return ((f"row {number}", record) for number, record in enumerate(source, 1))
+
+
+def _hub_dataset(source: str | os.PathLike[str], split: str | None, config: str | None) -> Any:
+    path = Path(source).expanduser()
+    hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    if not path.is_dir() and (not hub or path.suffix.lower() in (*_SUFFIXES, ".gz")):
+        raise FileNotFoundError(
+            f"There is no file {path} (looked in {path.absolute().parent}). Check the path."
+        )
+    try:
+        import datasets
+    except ImportError:
+        raise ImportError(
+            f"{source} is not a file. If it is a data set: pip install 'workbench[data]'."
+        ) from None
+    try:
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            return datasets.load_from_disk(str(path))
+        if hub and not path.is_dir():
+            return datasets.load_dataset(
+                hub["id"], config or hub["config"], split=split or hub["split"] or "train"
+            )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise FileNotFoundError(
+            f"{source} is not a file, and did not load as a data set: {error}\nCheck the path, or "
+            "name a hub data set as owner/name:config@split."
+        ) from None
+    raise ValueError("this is a folder. Name a file in it.")
+
+
+def _file_records(path: Path, reading: Reading) -> Records:
     with path.open("rb") as file:
         magic = file.read(4)
         if magic == b"PAR1" or path.suffix.lower() == ".parquet":
             return _parquet_records(path)
         if magic == b"PK\x03\x04" or path.suffix.lower() == ".xlsx":
-            return workbook_records(path, names)
+            return workbook_records(path, reading)
         if magic == b"\xd0\xcf\x11\xe0":
             raise ValueError("this is an old or encrypted Excel file. Save it as .xlsx or .csv.")
         data = magic + file.read()
-    text = _decode(gzip.decompress(data) if magic[:2] == b"\x1f\x8b" else data, encoding)
+    try:
+        text = _decode(gzip.decompress(data) if magic[:2] == b"\x1f\x8b" else data, reading)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"this file is damaged ({error}). Copy or export it again.") from None
     if fence := re.match(r"\s*```\w*(?=\n)", text):  # Pasted from a chat.
         text = text[fence.end() :].rstrip().removesuffix("```")
     if "json" in "".join(path.suffixes[-2:]).lower() or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _json_records(text, names)
-    return delimited_records(text, names)
+        return _json_records(text, reading.names)
+    return delimited_records(text, reading)
 
 
-def without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Undo Arrow's merging of nested keys, which gives each row the others' keys as None."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
-    encoding = encoding or next(
-        (name for mark, name in _MARKS.items() if data.startswith(mark)), None
+def _decode(data: bytes, reading: Reading) -> str:
+    encoding = (
+        reading.encoding
+        or (chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"])
     )
-    if encoding is None and b"\0" in data[:4]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
         text = data.decode(encoding or "utf-8")
+    except LookupError:
+        raise LookupError(f"There is no encoding {encoding!r}. Give one like cp1250.") from None
     except UnicodeDecodeError as error:
-        # Windows-1252 reads nearly anything, so rule out damaged UTF-8 and other alphabets first.
-        foreign = re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data)
-        if encoding or foreign or not data.decode("utf-8", "ignore").isascii():
-            line = data[: error.start].decode(encoding or "utf-8", "ignore").count("\n") + 1
-            raise ValueError(
-                f"line {line} is not valid {encoding or 'UTF-8 or Windows-1252'} text. "
-                "Save the file as UTF-8, or pass encoding=NAME."
-            ) from None
-        text = data.decode("cp1252")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"line {line} is not valid {encoding or 'UTF-8'} text. Save the file as UTF-8, or pass "
+            "encoding=NAME."
+        ) from None
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if encoding == "Windows-1252" != reading.encoding and (odd := re.search(r"[^\0-\x7f]", text)):
+        *above, before = text[: odd.start()].split("\n")
+        sample = before[-40:] + text[odd.start() : odd.start() + 40].partition("\n")[0]
+        reading.doubts["encoding"] = (
+            f"this is not Unicode, and was read as Windows-1252 (cp1252). Check line "
+            f"{len(above) + 1}: {sample!r}. If it is garbled, pass encoding=NAME, such as cp1250."
+        )
+    return text
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -125,7 +184,7 @@ def _json_records(text: str, names: Collection[str]) -> Records:
 def _wrapper_key(record: dict[str, Any]) -> str | None:
     """Where the rows are in a file such as ``{"version": 1, "data": [...]}``."""
     usual = ("data", "rows", "examples", "items", "records", "prompts", "questions")
-    keys = [key for key in usual if isinstance(record.get(key), list)]
+    keys = [key for key in record if key.lower() in usual and isinstance(record[key], list)]
     is_row = {"prompt", "question", "problem", "messages"} & {key.lower() for key in record}
     return keys[0] if len(keys) == 1 and not is_row else None
 
@@ -165,6 +224,6 @@ def _parquet_records(path: Path) -> Records:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield f"row {number}", {key: without_nulls(value) for key, value in row.items()}
+                yield f"row {number}", {key: _without_nulls(value) for key, value in row.items()}
     except (ValueError, OSError) as error:
         raise ValueError(f"this is not a whole Parquet file ({error}). Export it again.") from None

@@ -1,209 +1,329 @@
 """Load prompts from files, lists and Hugging Face data sets into one kind of row."""
 
-import gzip
-import json
-import math
 import os
 import re
-import zlib
-from collections.abc import Iterable, Mapping
-from decimal import Decimal
-from functools import lru_cache
-from pathlib import Path
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from workbench.data.conversations import to_messages
-from workbench.data.files import SUFFIXES, Records, TypedFloat, file_records, without_nulls
+from workbench.data.choices import Choices, find_choices, list_readings
+from workbench.data.columns import Cells, as_text, blank, find, parsed, with_dotted_names
+from workbench.data.conversations import is_opening, to_messages
+from workbench.data.files import TypedFloat, read_records
+from workbench.data.tables import Reading
 
 MAX_ROW_SIZE = 1_000_000
 MAX_ROW_DEPTH = 32
 
-# The first tier that a row has is used. Two columns of one tier must agree.
-_Tiers = tuple[tuple[str, ...], ...]
-_PROMPTS = (("messages", "conversations", "conversation"), ("prompt", "question", "problem"))
-_ANSWERS = (("answer",), ("target",), ("solution",))
-_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
+_CHATS = ("messages", "conversations", "conversation")
+_QUESTIONS = ("prompt", "question", "problem")
+_OTHER_QUESTIONS = ("question_stem", "instruction", "query", "input", "ctx")
+_PROMPTS = (_CHATS, "question.stem", _QUESTIONS, *_OTHER_QUESTIONS)
+_CONTEXTS = ("context", "passage", "story", "body", "article", "paragraph")
+_ANSWERS = ("answer", "target", "solution")
+_FINALS = (
+    *("final_answer", "answer_number", "expected_answer", "correct_answer", "ground_truth"),
+    *("reward_model.ground_truth", "answers", "golden_answers", "accepted_answers"),
+)
+# Beside a plain prompt these may be meant for a reward function, so there they are not the answer.
+_LABELS = ("answerkey", "answer_idx", "answer_index", "correct", "label", "output", "response")
+
+# A column is part of the question by its name, or else by holding prose under no such other name.
+_PART = re.compile(
+    rf"(?i)\b(({'|'.join(_CONTEXTS)}|question|instruction|input|choice|option|ending|premise"
+    r"|hypothesis|document|table|sentence)s?[ _]?[a-j\d]?|(?-i:[A-D]))(\.text)?$"
+)
+_NO_PART = re.compile(
+    r"(?i)answer|solution|target|truth|output|response|completion|chosen|rejected|rational|explan"
+    r"|reason|think|equation|formula|test|note|comment|source|title|url|categor|subject|topic|type"
+    r"|level|label|meta|info|system|prefill|tools|reward|year|(\b|_)(id|name|cot)$"
+)
+_PROSE = re.compile(r"\b[^\W\d]{2,}(\W{0,2} \W?\w+){4}|[\u3040-\u9fff]{6}")
+_MARKUP = re.compile(r"<[|｜][\w▁]+[|｜]>|\[INST\]|<start_of_turn>")
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class Row(dict[str, Any]):
+    """A row that remembers the columns that were ``used``, and the ``originals`` that it lost."""
+
+    first_answer: Any = None
+    originals: Mapping[str, Any] = {}
+    used: Sequence[str] = ()
+
+    def as_given(self) -> Mapping[str, Any]:
+        """The originals, unless the answer was changed after it was loaded."""
+        return self.originals if self["answer"] == self.first_answer else {}
 
 
 def load_prompts(
     source: str | os.PathLike[str] | Iterable[Any],
     *,
     prompt_column: str | None = None,
+    prompt_template: str | None = None,
     answer_column: str | None = None,
+    columns: Sequence[str] | None = None,
     split: str | None = None,
     config: str | None = None,
     encoding: str | None = None,
 ) -> list[dict[str, Any]]:
     """Load prompts as rows with ``messages``, ``answer`` and the data's other columns.
 
-    A prompt is a string, or an OpenAI or ShareGPT conversation. An assistant message that ends a
-    conversation is taken out of the prompt, and is the answer if the row has no other. An answer
-    is a string as it was typed, or None. Every row has every column, None where it had no value.
+    A prompt is a string, or an OpenAI or ShareGPT conversation. A question is joined with its
+    context, input and choices. An assistant message that ends a conversation is the row's
+    ``prefill`` if it is unfinished, and otherwise the answer if the row has no other. An answer is
+    a string as it was typed, a list of accepted strings, or None. Every row has every column, None
+    where it had no value. Whatever may have been read wrongly gets a warning.
 
     Args:
         source: A JSON Lines, JSON, CSV, TSV, Parquet or xlsx file; a hub data set, as
             ``"owner/name"`` or ``"owner/name:config@split"``; a ``datasets.Dataset``; a pandas
             DataFrame; or a list of dicts, strings or conversations.
-        prompt_column: By default ``messages``, ``conversations``, ``prompt``, ``question`` or
-            ``problem``, in any letter case.
-        answer_column: By default ``answer``, ``target`` or ``solution``, in any letter case.
+        prompt_column: By default ``messages``, ``prompt``, ``question`` or a like name. Names
+            match in any letter case, and ``a.b`` names a nested column.
+        prompt_template: Text that is the prompt once its columns are filled in, such as
+            ``"{Body} {Question}"``. ``{{`` and ``}}`` stand for braces.
+        answer_column: By default ``answer``, ``target``, ``solution`` or a like name.
+        columns: The names of the columns of a table that has no header.
         split: The split of a Hugging Face data set; ``"train"`` by default.
         config: The configuration of a hub data set.
-        encoding: Of a text file that is none of UTF-8, UTF-16 and Windows-1252.
+        encoding: Of a text file that is not Unicode.
 
     Raises:
         FileNotFoundError: There is no such file or data set.
         ValueError: The data is empty, broken or ambiguous. The message names the line.
     """
-    prompts: _Tiers = ((prompt_column.strip().casefold(),),) if prompt_column else _PROMPTS
-    answers: _Tiers = ((answer_column.strip().casefold(),),) if answer_column else _ANSWERS
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, not the string {columns!r}.")
+    reader = _Reader(prompt_column, prompt_template, answer_column)
+    reading = Reading(reader.names, columns, encoding)
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
-    rows = []
-    columns: dict[str, None] = {}
     try:
-        for place, record in _records(source, sum(prompts, ()), split, config, encoding):
+        for place, record in read_records(source, reading, split, config):
             try:
-                row = _row(record, prompts, answers)
+                reader.add(record, place)
             except ValueError as error:
                 raise ValueError(f"{place} {error}") from None
-            if row is not None:
-                rows.append(row)
-                columns.update(dict.fromkeys(row))
+        rows = reader.finish()
     except ValueError as error:
-        raise ValueError(f"{label}: {error}") from None
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{label} is damaged ({error}). Copy or export it again.") from None
+        raise ValueError(" Also, ".join([f"{label}: {error}", *reading.doubts.values()])) from None
+    for doubt in (*reading.doubts.values(), *reader.doubts.values()):
+        warnings.warn(f"{label}: {doubt}", stacklevel=2)
     if not rows:
         raise ValueError(
             f'{label} is empty. Add rows such as {{"prompt": "2 + 3?", "answer": "5"}}.'
         )
-    if answer_column and all(row["answer"] is None for row in rows):
-        raise ValueError(
-            f"{label} has no answers in a column {answer_column!r}. Set answer_column to one of "
-            f"its other columns: {list(columns)[2:]}."
-        )
-    blank = dict.fromkeys(["messages", "answer", *sorted(columns)])
-    for index, row in enumerate(rows):
-        rows[index] = blank | row
     return rows
 
 
-def _records(
-    source: Any, names: tuple[str, ...], split: str | None, config: str | None, encoding: str | None
-) -> Records:
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if path.exists() and not path.is_dir():
-            if split or config:
-                raise ValueError("a file has no splits or configurations. Leave those options out.")
-            return file_records(path, names, encoding)
-        source = _hub_dataset(source, split, config)
-    if isinstance(source, Mapping):
-        if (split or "train") not in source:
-            raise ValueError(f"it is a dict of {list(source)}. Pass split=NAME, or a list of rows.")
-        source = source[split or "train"]
-    if hasattr(source, "features"):  # A Hugging Face data set, which is Arrow inside.
-        source = ({k: without_nulls(v) for k, v in row.items()} for row in source.with_format(None))
-    elif hasattr(source, "iloc") and hasattr(source, "columns"):
-        source = source.astype(object).where(source.notna(), None).to_dict("records")
-    return ((f"row {number}", record) for number, record in enumerate(source, 1))
+class _Reader:
+    """Makes rows of one source's records. ``finish`` settles what only all of them can show."""
 
-
-def _hub_dataset(source: str | os.PathLike[str], split: str | None, config: str | None) -> Any:
-    path = Path(source).expanduser()
-    hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if not path.is_dir() and (not hub or path.suffix.lower() in (*SUFFIXES, ".gz")):
-        raise FileNotFoundError(
-            f"There is no file {path} (looked in {path.absolute().parent}). Check the path."
-        )
-    try:
-        import datasets
-    except ImportError:
-        raise ImportError(
-            f"{source} is not a file. If it is a data set: pip install 'workbench[data]'."
-        ) from None
-    try:
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            return datasets.load_from_disk(str(path))
-        if hub and not path.is_dir():
-            return datasets.load_dataset(
-                hub["id"], config or hub["config"], split=split or hub["split"] or "train"
-            )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise FileNotFoundError(
-            f"{source} is not a file, and did not load as a data set: {error}\nCheck the path, or "
-            "name a hub data set as owner/name:config@split."
-        ) from None
-    raise ValueError("this is a folder. Name a file in it.")
-
-
-def _row(record: Any, prompts: _Tiers, answers: _Tiers) -> dict[str, Any] | None:
-    """The row for a record, or None for an empty one."""
-    if not isinstance(record, dict | Mapping):
-        record = {prompts[-1][0]: record}
-    budget = [MAX_ROW_SIZE]
-    typed = {str(key).strip(): value for key, value in record.items()}
-    row = {key: _checked(value, budget, 1) for key, value in typed.items()}
-    if all(map(_blank, row.values())):
-        return None
-    keys = tuple(row)
-    prompt_key, answer_key = (
-        _column(row, keys, prompts, "prompt"),
-        _column(row, keys, answers, "answer"),
-    )
-    if prompt_key is None:
-        raise ValueError(
-            f"has no prompt: its filled columns are {[k for k in row if not _blank(row[k])]}. Fill "
-            f"in one of {', '.join(sum(prompts, ()))}, or pass prompt_column=NAME."
-        )
-    messages = to_messages(row[prompt_key])
-    answer = None if answer_key is None else row[answer_key]
-    if answer_key and isinstance(typed[answer_key], TypedFloat):
-        answer = typed[answer_key].text
-    while messages and messages[-1]["role"] == "assistant":
-        reply = messages.pop()["content"]
-        answer = reply if _blank(answer) else answer
-    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
-        raise ValueError("has no prompt: its conversation has no user message. Add one.")
-    if (
-        isinstance(row.get("system"), str)
-        and row["system"].strip()
-        and messages[0]["role"] != "system"
-    ):
-        messages.insert(0, {"role": "system", "content": row["system"].strip()})
-    result = {"messages": messages, "answer": _answer_text(answer)}
-    for key, value in row.items():
-        if key in (prompt_key, answer_key) or (
-            _blank(value) and key.casefold() in sum(prompts + answers, ())
-        ):
-            continue
-        # A column that was passed over keeps its data, under a name that is free.
-        result[f"original_{key}" if key in result else key] = value
-    return result
-
-
-@lru_cache(maxsize=64)
-def _present(keys: tuple[str, ...], tiers: _Tiers) -> list[list[str]]:
-    return [found for tier in tiers if (found := [key for key in keys if key.casefold() in tier])]
-
-
-def _column(row: dict[str, Any], keys: tuple[str, ...], tiers: _Tiers, kind: str) -> str | None:
-    for tier in _present(keys, tiers):
-        filled = [key for key in tier if not _blank(row[key])]
-        if any(row[key] != row[filled[0]] for key in filled[1:]):
+    def __init__(self, prompt: str | None, template: str | None, answer: str | None) -> None:
+        self.fields = [name.strip().casefold() for name in _FIELD.findall(template or "") if name]
+        if template is not None and (prompt or not self.fields):
             raise ValueError(
-                f"has the columns {filled}, and either could be the {kind}. Rename one, or pass "
-                f"{kind}_column=NAME."
+                "prompt_template=TEXT must name a column in braces, as in 'Solve: {question}', "
+                "and cannot go with prompt_column=NAME."
             )
-        if filled:
-            return filled[0]
-    return None
+        self.template = template
+        self.prompt, self.answer = ((n.strip().casefold(),) if n else () for n in (prompt, answer))
+        self.names = self.fields or self.prompt or _CHATS + _QUESTIONS + _OTHER_QUESTIONS
+        # These give way to `messages` and `answer`. Other columns stay, even if they are used.
+        self.replaced = {*(self.prompt or _CHATS + _QUESTIONS), *(self.answer or _ANSWERS)}
+        self.rows: list[Row] = []
+        self.doubts: dict[str, str] = {}
+        self.seen: Counter[str] = Counter()
+        self.left_out: Counter[str] = Counter()
+        # Rows with the answer that each way of reading gives, under the advice for their kind.
+        self.unsettled: dict[str, list[tuple[Row, Cells]]] = defaultdict(list)
+
+    def add(self, record: Any, place: str) -> None:
+        if not isinstance(record, dict | Mapping):
+            usual = _CHATS if isinstance(record, list) else _QUESTIONS
+            record = {(self.fields or self.prompt or usual)[0]: record}
+        budget = [MAX_ROW_SIZE]
+        typed = {str(key).strip(): value for key, value in record.items()}
+        record = {key: _checked(value, budget, 1) for key, value in typed.items()}
+        if all(map(blank, record.values())):
+            return
+        cells = with_dotted_names(record)
+        answer_key = self._answer_key(cells)
+        gold_key = answer_key or (None if self.answer else find(cells, _LABELS, "answer"))
+        gold = as_text(cells[gold_key]) if gold_key else ""
+        choices = find_choices(cells, gold)
+        messages, used = self._prompt(cells, choices, gold, place)
+        if self.template or not {key.casefold() for key in used} <= self.replaced:
+            answer_key = gold_key
+        row = Row(messages=messages, answer=gold if answer_key else None)
+        if answer_key and isinstance(number := typed.get(answer_key), TypedFloat):
+            row["answer"] = number.text
+        self._take_reply(row, used[0], place)
+        if not any(m["role"] == "user" and m["content"].strip() for m in messages):
+            raise ValueError("has no prompt: its conversation has no user message. Add one.")
+        row.used = [*used, answer_key] if answer_key else used
+        text = self._inspect(row, cells, place)
+        may_be_letter = choices and (choices.columns[0] in used or gold.isdigit())
+        if choices and may_be_letter and choices.are_lettered_in(text):
+            self._offer(row, choices.readings(gold), "write the answers as letters")
+        elif answer_key and isinstance(cells[answer_key], bool) and len(used) > 1:
+            row["answer"] = [gold, "yes" if cells[answer_key] else "no"]  # A question on a passage.
+        elif answer_key:
+            ways = list_readings(answer_key, cells[answer_key], as_text(cells[used[0]]))
+            self._offer(row, ways, "put lists of accepted answers in a column named 'answers'")
+        self._keep(row, record)
+
+    def _keep(self, row: Row, record: Cells) -> None:
+        """Add the row, with its system message and the record's other columns."""
+        system, messages, originals = record.get("system"), row["messages"], {}
+        if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system.strip()})
+            row.used = [*row.used, "system"]
+        for key, value in record.items():
+            is_replaced = key.casefold() in self.replaced and (key in row.used or blank(value))
+            if is_replaced or key in ("messages", "answer"):
+                originals[key] = value
+            if not is_replaced:  # If it was passed over, it keeps its data under a free name.
+                row.setdefault(f"original_{key}" if key in originals else key, value)
+        row.originals = originals
+        self.rows.append(row)
+
+    def finish(self) -> list[Cells]:
+        for advice, rows in self.unsettled.items():
+            ways = [way for way in rows[0][1] if all(way in offer for _, offer in rows)]
+            if not ways:
+                raise ValueError(
+                    f"the answers number the choices in two ways. To fix it, {advice}."
+                )
+            for row, offer in rows:
+                row["answer"] = offer[ways[0]]
+                if any(offer[way] != row["answer"] for way in ways):
+                    self.doubts[advice] = (
+                        f"the answers could be {' or '.join(ways)}, and are read as {ways[0]}. "
+                        f"If that is wrong, {advice}."
+                    )
+        missing = set(self.fields) - {key.casefold() for key in self.seen}
+        if missing and self.rows:
+            raise ValueError(
+                f"prompt_template=TEXT names {sorted(missing)}, but the columns are "
+                f"{list(self.seen)}. Write a brace that is only text twice, as in {{{{x}}}}."
+            )
+        if self.answer and self.rows and all(row["answer"] is None for row in self.rows):
+            raise ValueError(
+                f"there are no answers in a column {self.answer[0]!r}. Pass answer_column=NAME "
+                f"with one of {list(self.seen)}."
+            )
+        counts = self.left_out.items()
+        if parts := [key for key, n in counts if _PART.search(key) or 2 * n > self.seen[key]]:
+            self.doubts["left out"] = (
+                f"the columns {parts} look like part of the question, but the model will not see "
+                f"them. To show them, pass prompt_template=TEXT with {{{parts[0]}}} in the text."
+            )
+        keys = ["messages", "answer", *sorted({key for row in self.rows for key in row})]
+        for row in self.rows:  # A run's digest covers the order of the keys.
+            row.update({key: row.pop(key, None) for key in dict.fromkeys(keys)})
+            row.first_answer = row["answer"]
+        return list(self.rows)
+
+    def _answer_key(self, cells: Cells) -> str | None:
+        key = find(cells, self.answer or _ANSWERS, "answer")
+        final = None if self.answer or self.prompt else find(cells, _FINALS, "answer")
+        if key and final and (text := as_text(cells[key])) != as_text(cells[final]):
+            return final if key.casefold() == "solution" or len(text.split()) > 3 else key
+        return key or final
+
+    def _prompt(
+        self, cells: Cells, choices: Choices | None, gold: str, place: str
+    ) -> tuple[list[Cells], list[str]]:
+        """The messages, and the columns that went into them, with the question's first."""
+
+        def fill(field: re.Match[str]) -> str:
+            name = (field[1] or "").strip()
+            key = name if not blank(cells.get(name)) else find(cells, (name.casefold(),))
+            if key is None and name.casefold() not in ("", "input", "context"):
+                self.doubts.setdefault(name, f"{place} has no {name!r} for the template.")
+            if key is None:
+                return "" if name else field[0][0]
+            used.append(key)
+            return (
+                choices.lettered() if choices and [key] == choices.columns else as_text(cells[key])
+            )
+
+        key = None if self.template else find(cells, self.prompt or _PROMPTS)
+        used = [key] if key else []
+        prompt = cells[key] if key else _FIELD.sub(fill, self.template or "")
+        if not used:
+            raise ValueError(
+                f"has no prompt: its filled columns are {[k for k in cells if not blank(cells[k])]}"
+                f". Fill in one of {', '.join(self.names)}, or pass prompt_column=NAME or "
+                "prompt_template=TEXT."
+            )
+        if not key or not isinstance(prompt, str) or isinstance(parsed(prompt.strip()), list):
+            return to_messages(prompt), used
+        parts = [prompt.strip()]
+        context = None if self.prompt else find(cells, _CONTEXTS)
+        given = find(cells, ("input",)) if key.casefold() == "instruction" else None
+        for column, position in ((context, 0), (None if self.prompt else given, 2)):
+            if column and isinstance(cells[column], str) and not _holds(prompt, cells[column]):
+                parts.insert(position, cells[column].strip())
+                used.append(column)
+        if choices and choices.are_missing_from(prompt, gold):
+            parts += [choices.lettered(), "Answer with the letter of the best choice."]
+            used += choices.columns
+        return to_messages("\n\n".join(parts)), used
+
+    def _take_reply(self, row: Row, column: str, place: str) -> None:
+        """Take the assistant's last messages out of the prompt, as a prefill or as the answer."""
+        gold, replies = row["answer"], []
+        while row["messages"] and row["messages"][-1]["role"] == "assistant":
+            replies.append(row["messages"].pop())
+        last = next((reply for reply in replies if reply["content"].strip()), None)
+        if last is None:
+            return
+        if is_opening(last):
+            row["prefill"] = last["content"]
+            is_clear, taken = gold is not None, "the start of the reply"
+        else:
+            row["answer"] = gold or last["content"].strip()
+            is_clear = gold in last["content"] if gold else column.casefold() != "prompt"
+            taken = "a whole reply, and is left out" if gold else "the answer"
+        if not is_clear and "prefix" not in last:
+            self.doubts[taken] = (
+                f"the assistant's last message in {place}, {last['content'][-40:]!r}, is read as "
+                f'{taken}. Give it "prefix": true if the model should continue it, or false if not.'
+            )
+
+    def _offer(self, row: Row, ways: Cells, advice: str) -> None:
+        if "" in ways:  # The only way to read it, whatever the other rows hold.
+            row["answer"] = ways[""]
+        elif ways:
+            self.unsettled[advice].append((row, ways))
+
+    def _inspect(self, row: Row, cells: Cells, place: str) -> str:
+        """Note what the prompt lacks or should not hold, and return its text."""
+        text = "\n".join(message["content"] for message in row["messages"])
+        if markup := _MARKUP.search(text):
+            self.doubts["markup"] = (
+                f"prompts such as that of {place} hold {markup[0]} from a chat template, and would "
+                "be templated twice. Give their messages without the markup."
+            )
+        if row["answer"] and self.template and row.used[-1] in row.used[:-1]:
+            self.doubts["shown"] = f"the template shows the answer, {row.used[-1]!r}, to the model."
+        self.seen.update(cells.keys())
+        question = as_text(cells[row.used[0]])
+        for key, value in cells.items():
+            if key in row.used or not isinstance(value, str | list) or _NO_PART.search(key):
+                continue
+            is_mentioned = len(key) > 3 and key.casefold() in question.casefold()
+            if _PART.search(key) or is_mentioned or _PROSE.search(str(value)):
+                is_seen = _holds(text, value) or question in str(value)
+                self.left_out.update([] if is_seen else [key])
+        return text
 
 
-def _blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def _holds(text: str, value: str | list[Any]) -> bool:
+    items = [value] if isinstance(value, str) else value
+    return all("".join(as_text(item).split()) in "".join(text.split()) for item in items)
 
 
 def _checked(value: Any, budget: list[int], depth: int) -> Any:
@@ -223,13 +343,3 @@ def _checked(value: Any, budget: list[int], depth: int) -> Any:
     if isinstance(value, list | tuple):
         return [_checked(item, budget, depth + 1) for item in value]
     return float(value) if isinstance(value, TypedFloat) else value
-
-
-def _answer_text(answer: Any) -> str | None:
-    if _blank(answer):
-        return None
-    if isinstance(answer, float):  # A typed column holds 18 as 18.0.
-        return format(Decimal(repr(answer)), "f").removesuffix(".0")
-    if isinstance(answer, bool | list | dict):
-        return json.dumps(answer, ensure_ascii=False, default=str)
-    return str(answer).strip()

@@ -1,21 +1,24 @@
 """Use a reward function that was written for TRL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from workbench.chat.ragged import values
+from workbench.data.prompts import Row
 from workbench.transforms.reward import EPISODE, Reward
 
-# Columns that load_prompts renames, and where their values went.
-_RENAMED = {"solution": "answer", "target": "answer", "question": "prompt", "problem": "prompt"}
+# Names that a function may ask for though the data has no such column, and what it then gets.
+_STAND_INS = {"solution": "answer", "target": "answer", "question": "prompt", "problem": "prompt"}
+_OFFERED = {*_STAND_INS, *EPISODE}
 
 
 class TRLReward(Reward):
     """A ``Reward`` for a function with TRL's signature, ``f(prompts, completions, **columns)``.
 
     It is called once a batch with ``prompts``, ``completions``, ``completion_ids`` and a list for
-    each column, and may be async. ``solution`` and ``target`` stand for ``answer`` where the rows
-    have no such column. ``trainer_state`` is None, and ``log_metric`` and ``log_extra`` do nothing.
+    each column, under the name and with the type that it has in the data. It may be async.
+    ``solution`` and ``target`` stand for ``answer`` where the data has no such column.
+    ``trainer_state`` is None, and ``log_metric`` and ``log_extra`` do nothing.
 
     Args:
         fn: The function. It returns a list of scores, with None for "not scored".
@@ -39,9 +42,18 @@ class TRLReward(Reward):
         super().__init__(fn, weight, name, batched=True)
         self.conversational = conversational
         self._trl_fn, self._wanted, self._wants_all = fn, set(self._parameters), self._takes_all
-        supplied = ("prompts", "completions", "completion_ids", *_RENAMED, *_TRAINER)
+        supplied = ("prompts", "completions", "completion_ids", *_STAND_INS, *_TRAINER)
         self._parameters = {k: v for k, v in self._parameters.items() if k not in supplied}
         self._takes_all, self.fn = True, self._adapted
+        self._replaced: set[str] = set()
+
+    def bind(self, env: Any, policy: Any) -> None:
+        if (rows := getattr(env, "prompts", ())) is not self._checked:
+            self._replaced |= {name for row in rows for name in _as_given(row)}
+            self._parameters = {
+                k: v for k, v in self._parameters.items() if k not in self._replaced
+            }
+        super().bind(env, policy)
 
     def _arguments(
         self, step: Any, rows: list[Any], texts: list[str], ended: list[int]
@@ -49,10 +61,11 @@ class TRLReward(Reward):
         tokens, masks = values(step, ("tokens", "full")), values(step, ("masks", "full"))
         calls = []
         for i, given in zip(ended, super()._arguments(step, rows, texts, ended), strict=True):
-            call = {
-                alias: given.get(key) for alias, key in _RENAMED.items() if alias in self._wanted
-            }
-            call |= {k: v for k, v in given.items() if k not in EPISODE or k in self._wanted}
+            call = {key: given.get(_STAND_INS.get(key, key)) for key in self._wanted & _OFFERED}
+            columns = (
+                dict.fromkeys(self._replaced) | call | dict(rows[i]) | dict(_as_given(rows[i]))
+            )
+            call |= {k: v for k, v in columns.items() if isinstance(k, str) and k != "prompt"}
             call["completion_ids"] = tokens[i][int(masks[i].int().argmax()) :].tolist()
             call["prompts"], call["completions"] = given["prompt"], given["response"]
             if self.conversational and rows[i].get("messages") and given["history"] is not None:
@@ -76,6 +89,10 @@ class TRLReward(Reward):
             if self.conversational:
                 error.add_note("If the function expects strings, pass conversational=False.")
             raise
+
+
+def _as_given(row: Any) -> Mapping[str, Any]:
+    return row.as_given() if isinstance(row, Row) else {}
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
