@@ -1,7 +1,9 @@
 import datetime
 import gzip
 import json
+import re
 import warnings
+import zipfile
 
 import openpyxl
 import pyarrow as pa
@@ -299,6 +301,11 @@ def test_a_formula_with_no_saved_value_is_told(tmp_path):
     path = workbook(tmp_path / "a.xlsx", [["prompt", "answer"], ["a", 1], ["b", "=1+1"]])
     with pytest.warns(UserWarning, match="cell B3 have no saved value"):
         assert [row["answer"] for row in load_prompts(path)] == ["1", None]
+    with zipfile.ZipFile(path) as plain, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as saved:
+        for name in plain.namelist():
+            saved.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>2</v>", plain.read(name)))
+    with warnings.catch_warnings(action="error"):
+        assert [row["answer"] for row in load_prompts(tmp_path / "b.xlsx")] == ["1", "2"]
 
 
 @pytest.mark.filterwarnings("error")

@@ -124,6 +124,16 @@ def test_the_whole_file_decides_how_choices_are_numbered():
         numbered([0, 3])
 
 
+def test_a_position_is_not_taken_for_a_number_in_the_question():
+    record = {"question": "The order of (1, 2, 3)?", "choices": ["3", "1", "2"]}
+    assert read(record | {"answer": 2}, record | {"answer": 0})[1] == "C"
+
+
+def test_a_short_input_is_kept_though_the_instruction_holds_it():
+    record = {"instruction": "Is it over 15?", "input": 5, "output": "No"}
+    assert read(record) == ("Is it over 15?\n\n5", "No")
+
+
 def test_endings_are_choices():
     record = {"ctx_a": "Which is", "ctx": Q, "endings": THINGS, "label": "0", "split": "val"}
     assert read(record) == (ASKED, "A")
@@ -250,16 +260,10 @@ def test_rows_can_be_loaded_again_and_copied():
 
 
 def test_a_template_is_filled_once_and_as_text():
-    record = {
-        "Body": "{secret}",
-        "n": 2.0,
-        "meta": {"a": {"b": "x"}},
-        "gold": {"v": 7},
-        "secret": 1,
-    }
+    record = {"Body": "{gold}", "n": 2.0, "meta": {"a": {"b": "x"}}, "gold": {"v": 7}}
     template = r"{body} {n} {meta.a.b} \boxed{} {{n}}"
     assert read(record, prompt_template=template, answer_column="gold.v") == (
-        r"{secret} 2 x \boxed{} {n}",
+        r"{gold} 2 x \boxed{} {n}",
         "7",
     )
 

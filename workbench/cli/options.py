@@ -33,10 +33,11 @@ class Columns:
     """The encoding of a text file that is not Unicode."""
 
     def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
-        names = [name for word in self.columns for name in word.split(",")]
+        options = vars(self).copy()
+        options["columns"] = [name for word in self.columns for name in word.split(",")]
         with warnings.catch_warnings(record=True) as doubts:
             try:
-                rows = wb.load_prompts(source, **vars(self) | {"columns": names})
+                rows = wb.load_prompts(source, **options)
             except ValueError as error:
                 raise ValueError(self._with_flags(error)) from None
         for doubt in doubts:

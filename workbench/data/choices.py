@@ -31,10 +31,12 @@ class Choices(NamedTuple):
 
     def are_missing_from(self, prompt: str, gold: str) -> bool:
         """Whether ``gold`` names one of them, and the prompt does not show enough to give it."""
-        is_shown = gold in ("", *self.texts) and all(text in prompt for text in self.texts)
-        return not (is_shown or self.are_lettered_in(prompt)) and (
-            not gold or bool(self.readings(gold))
-        )
+        ways = self.readings(gold)
+        if gold in ("", *self.texts) and all(text in prompt for text in self.texts):
+            ways = {way: letter for way, letter in ways.items() if way.startswith("positions")}
+        elif not gold:
+            return True
+        return bool(ways) and not self.are_lettered_in(prompt)
 
     def readings(self, gold: str) -> dict[str, str]:
         """For each way in which ``gold`` can name a choice, that choice's letter."""
@@ -76,7 +78,8 @@ def find_choices(cells: Cells, gold: str) -> Choices | None:
     if key := find(cells, _LISTS):
         columns, found = [key], parsed(cells[key])
     else:
-        columns = sorted(filter(_ONE_CHOICE.fullmatch, cells), key=str.casefold)
+        if not (columns := sorted(filter(_ONE_CHOICE.fullmatch, cells), key=str.casefold)):
+            return None
         if any(len(key) == 1 for key in columns) and not re.fullmatch(r"\(?[A-Ja-j]\W?", gold):
             columns = [key for key in columns if key.isupper() and "D" in columns]  # Not operands.
         order = "".join(key[-1] for key in columns).lower()

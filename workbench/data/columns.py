@@ -3,7 +3,6 @@
 import ast
 import json
 import math
-import re
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -46,7 +45,7 @@ def with_dotted_names(record: Cells, prefix: str = "") -> Cells:
 
 def parsed(cell: Any) -> Any:
     """The list or dict that is written out in a table's cell, or else the cell itself."""
-    if isinstance(cell, str) and re.match(r"""\[.*\]\Z|\{\s*["']""", cell, re.DOTALL):
+    if isinstance(cell, str) and cell.startswith(("[", '{"', "{'")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell)

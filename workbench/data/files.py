@@ -110,9 +110,12 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _decode(data: bytes, reading: Reading) -> str:
+    plain = data.replace(b"\x1a", b" ")  # DOS's end mark would make a short file look binary.
     encoding = (
         reading.encoding
-        or (chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"])
+        or (
+            chardet.detect(plain, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        )
     )
     try:
         text = data.decode(encoding or "utf-8")

@@ -262,11 +262,16 @@ class _Reader:
             return to_messages(prompt), used
         parts = [prompt.strip()]
         context = None if self.prompt else find(cells, _CONTEXTS)
-        given = find(cells, ("input",)) if key.casefold() == "instruction" else None
-        for column, position in ((context, 0), (None if self.prompt else given, 2)):
-            if column and isinstance(cells[column], str) and not _holds(prompt, cells[column]):
-                parts.insert(position, cells[column].strip())
-                used.append(column)
+        if context and isinstance(cells[context], str) and not _holds(prompt, cells[context]):
+            parts.insert(0, cells[context].strip())
+            used.append(context)
+        if (
+            key.casefold() == "instruction"
+            and not self.prompt
+            and (given := find(cells, ("input",)))
+        ):
+            parts.append(as_text(cells[given]))
+            used.append(given)
         if choices and choices.are_missing_from(prompt, gold):
             parts += [choices.lettered(), "Answer with the letter of the best choice."]
             used += choices.columns
@@ -312,7 +317,7 @@ class _Reader:
         self.seen.update(cells.keys())
         question = as_text(cells[row.used[0]])
         for key, value in cells.items():
-            if key in row.used or not isinstance(value, str | list) or _NO_PART.search(key):
+            if key in row.used or isinstance(value, dict) or _NO_PART.search(key):
                 continue
             is_mentioned = len(key) > 3 and key.casefold() in question.casefold()
             if _PART.search(key) or is_mentioned or _PROSE.search(str(value)):
@@ -321,8 +326,8 @@ class _Reader:
         return text
 
 
-def _holds(text: str, value: str | list[Any]) -> bool:
-    items = [value] if isinstance(value, str) else value
+def _holds(text: str, value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
     return all("".join(as_text(item).split()) in "".join(text.split()) for item in items)
 
 
