@@ -28,7 +28,7 @@ RIGHT = {
         "#### Step 1\nAdd 2 and 3.\n#### Step 2\nWe get 5.", "The largest of 1, 5, 3 is 5.",
         "There are 5 for the two of them.", r"First \boxed{4}. That was wrong: \boxed{5}",
         "<answer>5</answer><answer>5</answer>", "5 m^2", "5 m²", "答案是5。", "5<|im_end|>", "=> 5",
-        "The answer is 4. No, wait. The answer is 5.", "He needs at least 5.", "10/2", "<b>5</b>",
+        "The answer is 4. No, wait. The answer is 5.", "He needs at least 5.", "<b>5</b>",
         "Final answer:\n\n$$5$$", "5 dollars ($5)", "3 * 4 = 12\n5", "$5/day",
         "Total: 5", "Total for day 3: 5", "Add 2 to 3, so probably 5", r"x \implies 5",
     ],
@@ -107,6 +107,108 @@ def test_a_wrong_or_hedged_answer_does_not(response, gold):
     assert answers_match(response, gold) is False
 
 
+UNDONE = {
+    "1517": [r"\frac{37 \times 41}{1}", r"37^{1} \cdot 41", r"\sqrt{1517^2}", r"\frac{3034}{2}"],
+    "12": [r"\sqrt{144}", "84/7", r"\log_2 4096", r"\binom{12}{1}", r"\frac{4!}{2}"],
+    r"\frac{5}{6}": [r"\frac{1}{2} + \frac{1}{3}", r"1 - \frac16", r"\frac{2 + 3}{6}"],
+    r"6\pi": [r"2 \times 3 \times \pi", r"(2 + 4)\pi", r"\binom{4}{2}\pi"],
+    r"\frac{\sqrt{3}}{2}": [r"\sin \frac{\pi}{3}", r"\cos(\pi/6)"],
+    "6+9i": ["(1+2i)6-3i"],
+    "(5, 6)": [r"(2 + 3, 2 \times 3)"],
+}
+
+
+@pytest.mark.parametrize(("formula", "gold"), pairs(UNDONE))
+def test_arithmetic_is_paid_only_once_it_is_worked_out(formula, gold):
+    assert not answers_match(rf"\boxed{{{formula}}}", gold)
+    assert answers_match(rf"${formula} = \boxed{{{gold}}}$", gold)
+
+
+@pytest.mark.parametrize("form", [r"\boxed{{{}}}", "<answer>{}</answer>", "The answer is {}"])
+@pytest.mark.parametrize(("first", "second"), [("5", "6"), ("B", "C"), ("Paris", "Lyon")])
+def test_an_answer_that_is_taken_back_is_not_paid_and_its_successor_is(form, first, second):
+    said = form.format(first)
+    for words in (
+        r"No, that is wrong. It is \boxed{", "Hmm: <answer>", "That's incorrect.", "No, wait",
+        "I made a mistake.", "This isn't right.", "That cannot be right.", "Scratch that.",
+    ):  # fmt: skip
+        assert not answers_match(f"{said}. {words}", first), words
+    corrected = f"{said}. That was wrong. The answer is {second}."
+    assert (answers_match(corrected, first), answers_match(corrected, second)) == (False, True)
+    for words in ("If this is wrong, tell me.", "Wait, let me check. Yes, that is right."):
+        assert answers_match(f"{said}. {words}", first), words
+
+
+@pytest.mark.parametrize(
+    ("response", "gold", "expected"),
+    [
+        (r"\boxed{5}. Actually, the answer is 6.", "5", False),
+        (r"\boxed{5}. Actually, the answer is 6.", "6", True),
+        (r"\boxed{5}. Sorry, I meant 6.", "5", False),
+        ("No, that is wrong.", "no", True),
+        (r"So $2x = 18$, or $x = \boxed{9}$.", "9", True),
+        (r"Then x + 1 = 10 or x = 9.", "9", True),
+        (r"That is 120 minutes, or \boxed{2} hours.", "2", True),
+        (r"We get $3 \times 3$, or $\boxed{9}$.", "9", True),
+        (r"So $x = 18$, or $x = \boxed{9}$.", "9", False),
+        (r"It is 3 hours, or \boxed{2} hours.", "2", False),
+        (r"The roots are \boxed{3} and \boxed{-4}.", "3, -4", True),
+        (r"$x = \boxed{-4}$ or $x = \boxed{3}$", "3, -4", True),
+        ("The roots are -4 and 3.", "3, -4", True),
+        (r"\boxed{(1, 2)}, \boxed{(2, 1)}", "(2,1),(1,2)", True),
+        (r"\boxed{\pm 2}", "2, -2", True),
+        (r"The roots are \boxed{3} and \boxed{-4}.", "-4", False),
+        (r"\boxed{2}, \boxed{3} and \boxed{-4}", "3, -4", False),
+        (r"\boxed{3, 3}", "3, -4", False),
+        (r"\boxed{x = 4, y = 3}", "x = 3, y = 4", False),
+        (r"\boxed{3, 1, 2}", "1, 2, 3", False),
+        ("5,2", "2,5", False),
+        (r"So $2 > x$ is the solution.", "x < 2", True),
+        (r"So $x \leq 2$ is the solution.", "x < 2", False),
+        (r"It is $x > 2$ or $x < 2$.", "x < 2", False),
+        (r"We do not get $x < 2$.", "x < 2", False),
+        (r"Expand $(x+1)^2$.", "x^2 + 2x + 1", False),
+        (r"\boxed{x(x + 3) - 35}", "x^2 + 3x - 35", True),
+        (r"\boxed{\frac{1}{-2}}", "-0.5", True),
+        (r"\boxed{(3, 4), (8, 1)}", "a=3,b=4;a=8,b=1", True),
+        ("The answer is 7.", "7 (pears)", True),
+        ("3.5", "3.5 (square feet)", True),
+        ("7", "7 (x + 1)", False),
+        ("Oslo", ["Oslo city", "Oslo"], True),
+        ("Oslo or Bergen", ["Oslo city", "Oslo"], False),
+        ("Oslo", [], False),
+        ("[1, 2]", [1, 2], True),
+        ("B. tin", "B", True),
+        ("(B) tin", "B", True),
+        ("The answer is option B because tin is a metal.", "B", True),
+        ("A. wood\nB. tin\nC. wool", "B", False),
+        ("0.123457", "0.1234567", False),
+        ("0.5000004", "0.500000", False),
+        ("0.30000000000000004", "0.3", True),
+        ("0.666667", "0.6666666666666666", True),
+        (r"\boxed{\frac{1}{2^{98}}}", r"\frac{1}{2^{99}}", False),
+        (r"\boxed{\frac{1}{2004!}}", r"\frac{1}{2006!}", False),
+        (r"\boxed{0}", r"e^{-300}", False),
+        (r"\boxed{(0.0000001, 1)}", "(0.0000002, 1)", False),
+        (r"\boxed{1.414214}", r"\sqrt{2}", True),
+    ],
+)
+def test_the_verdict_on_corrections_restatements_lists_and_near_misses(response, gold, expected):
+    assert answers_match(response, gold) is expected
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        *WRONG["5"][1:12], "1e5000", "1/0", "5 or more", "[1,5]", "1.2.5", "?", "A or B", "12,34,5",
+        "Dr. No", "5 ft 3 in", r"2 \pm \sqrt{3}", "3 (pears); 4 (figs)", "10-15", "a\nb", "5 + 5",
+    ],
+)  # fmt: skip
+def test_every_gold_matches_itself(gold):
+    for form in ("{}", r"So \boxed{{{}}}.", "<answer>{}</answer>", "The answer is {}."):
+        assert answers_match(form.format(gold), gold), form
+
+
 def test_the_gold_may_be_a_number_but_not_none():
     assert answers_match("18", 18) and answers_match("0", 0) and answers_match("0.00001", 1e-5)
     with pytest.raises(ValueError, match="answer_column"):
@@ -183,6 +285,10 @@ def test_no_reply_matches_two_different_answers(golds):
         "*",
         "a",
         "7 or ",
+        "$x$ ",
+        "2x=",
+        r"\boxed{1},",
+        r"\(",
         "one ",
         "(",
         "\\",
@@ -203,7 +309,7 @@ def test_deeply_nested_boxes_do_not_overflow_the_stack():
     [
         (r"\boxed{\frac{1}{\sqrt{2}}}", r"\frac{\sqrt{2}}{2}", True),
         (r"The answer is $x^2 + 2x + 1$.", "(x+1)^2", True),
-        (r"\boxed{2^{10}}", "1024", True),
+        (r"\boxed{2^{10}}", "1024", False),
         (r"\boxed{\{2, 1\}}", r"\{1, 2\}", True),
         (r"\boxed{\sqrt{5}}", "5", False),
         (r"\boxed{5\pi}", "5", False),

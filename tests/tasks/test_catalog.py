@@ -110,10 +110,20 @@ def test_a_reasoning_gym_task_is_held_out_and_pays_nothing_for_hedging():
 
 
 @pytest.mark.parametrize("name", ["prime_factorization", "game_of_life_halting"])
+@pytest.mark.filterwarnings("ignore:The checker of")
 def test_nonsense_scores_0_where_a_checker_would_raise_or_accept_anything(name):
     task = wb.reasoning_gym(name, 1, 0)
     replies = [f"<answer>{task.train[0]['answer']}</answer>", "no idea"]
     assert rewards(task.train, replies, wb.Reward(task.correct)) == [1, 0]
+
+
+def test_a_reply_on_which_a_checker_raises_scores_0_and_is_counted_and_told():
+    task = wb.reasoning_gym("boxnet", 1, 0)
+    with pytest.warns(UserWarning, match=r"boxnet raised.*\[1, 2\]") as told:
+        assert (
+            rewards(task.train, ["<answer>[1, 2]</answer>"] * 3, wb.Reward(task.correct)) == [0] * 3
+        )
+    assert (task.checker_errors.total(), len(told)) == (3, 1)
 
 
 def test_trl_s_own_reward_functions_work():

@@ -5,6 +5,7 @@ naming several can never pay.
 """
 
 import re
+from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 from workbench.tasks.latex import latex_equal
@@ -18,7 +19,26 @@ _THINK_END = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.IGNORECASE | re.DOTALL)
 _HASHED = re.compile(r"(?<!#)####(?!#)\s*+([^\n]+)")
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
+_OPENED = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>(?! tag)", re.IGNORECASE)
 _PHRASE = re.compile(r"\banswer(?: to [^.:\n]{,80}?)?(?: is\b:?| would be\b| ?[:=])\s*", re.I)
+_RETRACTED = re.compile(
+    r"(?<!if )\b(?:that|this|(?:my|that|this) (?:\w+ )?answer)(?:['’]s| is| was| seems|(?= ca| is))"
+    r" ?(?:wrong|incorrect|a mistake|(?:is|can)?(?: ?not|n?['’]t)(?: be)? (?:right|correct))\b"
+    r"|(?<!if )\bI (?:was wrong|made an? (?:mistake|error)|take (?:that|it) back|retract)\b"
+    r"|\b(?:no,? wait|wait[,.!]? no(?=[,.!]|$)|scratch that)\b"
+    r"|\b(?:no|wait|actually|sorry|oops),? (?:it['’]s|it is|it should be|I meant?)(?= \W?\d)",
+    re.IGNORECASE,
+)
+# An "or" that means "in other words": "2x = 18, or x = 9", "120 minutes, or \boxed{2} hours".
+_RESTATED = re.compile(
+    r"((?:\d[a-z]|[a-z] ?[-+*/^] ?\w{1,9}|[-+*/] ?[a-z]|\}) ?=[^=\n]{1,30}?)\bor\b"
+    r"(?=[\s$\\(]{,9}(?:boxed\{)?[a-z] ?=)"
+    r"|(\d\$? ([a-z]++), )or(?= \W{,3}boxed\{[\d.,/]++\}\W{1,4}+(?!\3)[a-z])"
+    r"|(\d ?(?:[+×*/^]|\\times|\\cdot|\}\{) ?\d++[}$]*+, )or(?= \W{,3}boxed)"
+)
+_ASKED = re.compile(r"\b(?:Simplify|Expand|Factor|Evaluate|Compute|Calculate|Find|Solve|Express)\b")
+_FORMULA = r"(?:\$++[^$]{1,300}\$++|\\[(\[].{1,300}?\\[)\]])"
+_FORMULAS = re.compile(rf"{_FORMULA}(?:[ ,;]*+(?:and )?{_FORMULA})*+", re.DOTALL)
 _BOLD = re.compile(r"\*\*([^*\n]{1,40})\*\*")
 _SENTENCE_END = re.compile(r"[.!?。](?:\s+|$)|\n")
 
@@ -34,6 +54,8 @@ _FILLER = (
 _ALTERNATIVE = re.compile(
     rf"(?:\W*+\w++){{,3}}?\W*+{_DOUBT}\b(?:\W*+{_FILLER}(?![a-z])){{,6}}\W*+", re.I
 )
+# What stands between two boxes that are parts of one answer.
+_LISTED = re.compile(r"(?:(?:[\w()]++ ?){,3}?,? ?and|[,;])? ?(?:[\w{}]{1,6} ?=)?")
 _JOINED = re.compile(
     r":|[ ,;?|&~/*×x÷+^±()\[\]{}-]*+(?:(?:and|to|plus|minus|times|divided by) )?"
     r"|(?: [a-z]++)?,? and ",
@@ -52,22 +74,28 @@ _OPERATOR_AFTER = re.compile(
     r"[abcinxyz]\b| ?(?:[\^√π]|[+×÷] ?[\w\\(]|[-/] ?[xyz]\b|pi\b"
     r"|\\(?:pi|sqrt|frac|pm)|or (?:more|less|so)\b)"
 )
-_UNIT = re.compile(r"(?! ?[ap]\.?m\b)(?: ?[^\W\d][^\W\d]*+(?:/[a-z]++|\^[23])?){,3} ?[.!]?", re.I)
+_UNIT = re.compile(
+    r"(?! ?[ap]\.?m\b)(?: ?[^\W\d][^\W\d]*+(?:/[a-z]++|\^[23])?){,3}"
+    r"(?: \((?:[^\W\d]|[ ./%'-]|\^[23])*+\))? ?[.!]?",
+    re.IGNORECASE,
+)
 
 
-def answers_match(response: str, gold: str | float) -> bool:
+def answers_match(response: str, gold: str | float | Sequence[str]) -> bool:
     r"""Whether the final answer of ``response`` is ``gold``.
 
     The final answer is the last ``<answer>`` tag, ``\boxed{}`` or ``####`` line; failing that, what
     follows "the answer is"; failing that, the last number. Text inside ``<think>`` does not count,
     closed or not. Numbers are compared by value (``$12,300.00`` is 12300), words without regard to
-    case, and LaTeX by math-verify where it is installed. A hedge, like ``4 or 5``, matches nothing.
+    case, and LaTeX by math-verify where it is installed. A hedge, like ``4 or 5``, matches nothing,
+    nor does an answer that the reply takes back, nor arithmetic that it has not worked out.
 
     It may be called from any thread, and takes about two seconds at worst.
 
     Args:
         response: The model's reply.
-        gold: The right answer, alone or at the end of a worked solution.
+        gold: The right answer, alone or at the end of a worked solution. A list of strings holds
+            several accepted answers, any one of which is enough.
     """
     if not isinstance(response, str):
         raise TypeError(f"The response must be a str, not {type(response).__name__}.")
@@ -76,41 +104,79 @@ def answers_match(response: str, gold: str | float) -> bool:
             "The gold answer is None, so there is nothing to compare with. Give every row an "
             "answer, or name the column: load_prompts(..., answer_column=NAME)."
         )
-    expected = gold_answer(str(gold))
-    reply = without_reasoning(response)
+    return any(_matches(response, one) for one in accepted(gold))
+
+
+def accepted(gold: object) -> list[str]:
+    """The answers that a row's gold accepts. Only a list of strings holds more than one."""
+    several = isinstance(gold, list | tuple) and all(isinstance(one, str) for one in gold)
+    return list(gold) if several else [str(gold)]  # type: ignore[call-overload]
+
+
+def _matches(response: str, gold: str) -> bool:
+    expected, reply = gold_answer(gold), without_reasoning(response)
+    if not expected:
+        return False
+    if reply.strip() in (gold.strip(), expected):
+        return True
+    if _bare(expected) not in _OPTIONS[0] or _OPENED.search(reply):  # "No, that is wrong."
+        reply = standing(reply)
     marked = _marked(reply)
     text = reply if marked is None else marked
-    if not text.strip() or not expected:
-        return False
-    if number := _lone_number(expected):
-        if stated := _final_number(text):
-            return stated.equals(number)
-        # Plain sums are not worked out: "2 + 3" would let a model earn reward by copying.
-        return bool(marked and re.search(r"\^|\\(?:sqrt|.?frac)", text)) and latex_equal(
-            text, expected
-        )
     for options in _OPTIONS:
         if _bare(expected) in options:
             return _final_choice(text, reply, options) == _bare(expected)
-    stated_text = text if marked is not None else _final_words(text)
-    if _bare(expected) in (_bare(text), _bare(stated_text)):
+    if expected in (said := stated_answer(reply).strip(), said.removesuffix(".")):
         return True
-    return bool(re.search(r"[\\^=+(\[/]|\d[a-z]\b", expected)) and latex_equal(
-        stated_text, expected
-    )
+    words = text if marked is not None else _final_words(text)
+    if number := _lone_number(expected):
+        if stated := _final_number(text):
+            # A division that comes out even, like any other sum, could be copied from the question.
+            undone = stated.divided and not number.divided and (number.value or 0) % 1 == 0
+            return stated.equals(number) and not undone
+        return "," in expected and _same_list(words, expected)
+    if _bare(expected) and _bare(expected) in (_bare(text), _bare(words)):
+        return True
+    words = text if marked is not None else _final_formula(text) or words
+    if _same_list(words, expected):
+        return True
+    words, expected = words.replace(", and ", ", "), expected.replace(", and ", ", ")
+    mathematical = re.search(r"[\\^=<>+(\[/]|\d[a-z]\b", expected)
+    return bool(words and (mathematical or r"\pm" in words)) and latex_equal(words, expected)
 
 
 def gold_answer(gold: str) -> str:
     """The answer that a worked solution ends in. An answer alone comes back as it is."""
     gold = gold[-_WINDOW:].strip()
-    if (marked := _marked(gold)) is not None:
+    if (marked := _marked(gold, hedges=False)) is not None:
         return marked
     return _final_words(gold) if _PHRASE.search(gold) else gold
 
 
 def marked_answer(response: str) -> str | None:
-    """The reply's last answer tag, box or ``####`` line after its reasoning, if it has one."""
-    return _marked(without_reasoning(response))
+    """The reply's last answer tag, box or ``####`` line that stands, if it has one."""
+    return _marked(standing(response))
+
+
+def stated_answer(reply: str) -> str:
+    """What a reply marks as its answer, or says after "the answer is", or else all of it."""
+    marked = _marked(reply)
+    return _PHRASE.split(reply)[-1] if marked is None else marked
+
+
+def standing(response: str) -> str:
+    """The part of a reply that counts: what follows its reasoning and all that it takes back."""
+    reply = _RESTATED.sub(r"\1\2\4so", without_reasoning(response))
+    spans = _spans(reply)
+    start = max((end for _, end, _ in spans), default=0)
+    # To begin another answer is to give up the last one, even if the reply is then cut off.
+    cuts = [match.start() for match in _OPENED.finditer(reply, start)]
+    cuts += [m.end() for m in _RETRACTED.finditer(reply) if m.start() >= start]
+    if spans and reply[start - 1] == "}":  # A later "the answer is 6" replaces a box of its kind.
+        kind = _kind(max(spans, key=lambda span: span[1])[2])
+        later = [*re.compile(r"answer is\b", re.IGNORECASE).finditer(reply, start)][-1:]
+        cuts += [m.start() for m in later if kind and kind == _kind(_final_words(reply[start:]))]
+    return reply[max(cuts, default=0) :]
 
 
 def without_reasoning(response: str) -> str:
@@ -118,8 +184,8 @@ def without_reasoning(response: str) -> str:
     return _THINK.split(_THINK_END.split(response)[-1], maxsplit=1)[0].rstrip()[-_WINDOW:]
 
 
-def _marked(text: str) -> str | None:
-    """What the last answer tag, box or ``####`` line holds; with its rival if it has one."""
+def _spans(text: str) -> list[tuple[int, int, str]]:
+    """The start, end and content of each answer tag, box and ``####`` line."""
     spans = [(*match.span(), match[1]) for match in _TAGGED.finditer(text)]
     opened: list[re.Match[str]] = []
     for brace in _BRACES.finditer(text):
@@ -131,25 +197,66 @@ def _marked(text: str) -> str | None:
     for match in list(_HASHED.finditer(text))[-20:]:
         if match.end() >= last or _lone_number(match[1]):  # Otherwise it is a Markdown heading.
             spans.append((*match.span(), match[1]))
+    return spans
+
+
+def _marked(text: str, hedges: bool = True) -> str | None:
+    """What the last marker holds, together with the markers or the rival listed beside it."""
+    spans = sorted(_spans(text), key=lambda span: span[1])
     if not spans:
         return None
-    start, end, content = max(spans, key=lambda span: span[1])
-    earlier = [span for span in spans if span[1] <= start]
-    if earlier:
-        _, rival_end, rival = max(earlier, key=lambda span: span[1])
-        gap = plain_text(text[rival_end:start])
-        if _bare(rival) != _bare(content) and (
-            _ALTERNATIVE.fullmatch(gap) or gap in ("", ",", "and")
-        ):
-            return f"{rival} or {content}"
+    start, end, content = spans.pop()
+    parts = [content]
+    for other_start, other_end, other in reversed(spans):
+        if other_end <= start:
+            gap = " ".join(plain_text(text[other_end:start]).split())
+            if not (_ALTERNATIVE.fullmatch(gap) or _LISTED.fullmatch(gap)):
+                break
+            start, parts = other_start, [other, *parts]
+    if len({*map(_bare, parts)}) > 1:
+        return ", and ".join(parts)
     before, after = plain_text(text[max(start - 60, 0) : start]), plain_text(text[end : end + 60])
-    if (rivals := numerals(before)) and _ALTERNATIVE.fullmatch(before[rivals[-1].end :]):
+    if hedges and (rivals := numerals(before)) and _ALTERNATIVE.fullmatch(before[rivals[-1].end :]):
         return f"{before[rivals[-1].start : rivals[-1].end]} or {content}"
-    if (rivals := numerals(after)) and _ALTERNATIVE.fullmatch(after[: rivals[0].start]):
+    if hedges and (rivals := numerals(after)) and _ALTERNATIVE.fullmatch(after[: rivals[0].start]):
         return f"{content} or {after[rivals[0].start : rivals[0].end]}"
     # A box inside a tag, say. The bound on length is one on depth too.
-    inner = _marked(content) if len(content) < 500 else None
+    inner = _marked(content, hedges) if len(content) < 500 else None
     return content.strip() if inner is None else inner
+
+
+def _kind(answer: str) -> str | None:
+    return "number" if _lone_number(answer) else "letter" if _bare(answer) in _OPTIONS[1] else None
+
+
+def _items(text: str) -> list[str]:
+    """The parts of a list such as ``3, -4`` or ``{(1, 2), (2, 1)}``."""
+    text = re.sub(r"^\\?\{(.*?)\\?\}$", r"\1", plain_text(text).rstrip("."))
+    items, depth = [""], 0
+    for index, piece in enumerate(re.split(r"(,? (?:and|or) |;|(?<!\d),|,(?!\d{3}\b))", text)):
+        if index % 2 and not depth:
+            items.append("")
+        else:
+            items[-1] += piece
+            depth += sum(map(piece.count, "([{")) - sum(map(piece.count, ")]}"))
+    return [item.strip() for item in items]
+
+
+def _same_list(text: str, gold: str) -> bool:
+    """Whether a text gives every value in a list, and no other."""
+    given, wanted = _items(text), _items(gold)
+    if not 1 < len(given) == len(wanted) <= 20 or not all(re.search(r"[\d\\]", w) for w in wanted):
+        return False
+    if len({item.partition("=")[0].strip() for item in wanted if "=" in item}) > 1:
+        return False  # In "x = 3, y = 4" the names matter, and math-verify reads those.
+    # A longer list with only commas may be a sequence, such as the answer to a sorting task.
+    if len(wanted) > 2 and not re.search(r"\b(?:and|or)\b|(?<![\w}^])\{", f"{text} {gold}"):
+        return all(map(_matches, given, wanted))
+    for item in given:
+        if (match := next((one for one in wanted if _matches(item, one)), None)) is None:
+            return False
+        wanted.remove(match)
+    return True
 
 
 def _lone_number(text: str) -> Numeral | None:
@@ -218,7 +325,8 @@ def _pick(text: str, found: list[Numeral], original: str) -> Numeral | None:
         pool = [n for n in pool if n.equals(bold[0])] or pool
     # Pass over an aside at the end: "18 (9 × 2)", "5, not 4", "12 m^2".
     aside = re.search(
-        r"(?: \([^()]{,80}\)|,? not [\d.,]{1,20}|(?<=[a-z][mtn])\^[23]|(?<=\bm)\^[23])\.?$", text
+        r"(?: \([^()]{,80}\)|,? not [\d.,]{1,20}|(?<=[a-z][mtn])\^[23]|(?<=[\d ]m)\^[23])\.?$",
+        text,
     )
     pool = [n for n in pool if aside and n.end <= aside.start()] or pool
     return pool[-1] if pool else None
@@ -237,6 +345,16 @@ def _final_words(text: str) -> str:
     ):
         return rest
     return sentences[0] if phrases else re.split(r"\b(?:is|are|was)\b:? |'s |: ", sentences[-1])[-1]
+
+
+def _final_formula(text: str) -> str | None:
+    """The formulas that a reply ends on, as in "So $x < 3$ is the solution."."""
+    *before, rest = _PHRASE.split(text)
+    sentences = [s for s in re.split(r"[.!?]\s", rest) if _FORMULAS.search(s)]
+    sentence = sentences[0 if before else -1] if sentences else ""
+    doubted = re.search(rf"\b(?:{_DOUBT}|not)\b|n't|\?", rest[rest.find(sentence) :], re.I)
+    stated = sentence and not doubted and not _ASKED.search(sentence.partition("$")[0])
+    return _FORMULAS.findall(sentence)[-1] if stated else None
 
 
 def _bare(text: str) -> str:
@@ -259,8 +377,8 @@ def _final_choice(text: str, reply: str, options: set[str]) -> str | None:
 
 def _opening(text: str, options: set[str]) -> str | None:
     """The option that a text opens with, unless it goes on to name another or to doubt it."""
-    text = _ASIDE.sub("", plain_text(text)).lstrip("(")
-    first, *rest = re.split(r"[,.:;!)\n]", text, maxsplit=1)
+    text = re.sub(r"(?i)^(?:option |choice )?[(\[]*", "", _ASIDE.sub("", plain_text(text)))
+    first, *rest = re.split(r"[,.:;!)\]\n]| (?:[-(]|because\b|is correct\b)", text, maxsplit=1)
     # "A" and "I" are words too, and so is any small letter in a formula.
     later = re.findall(r"\b(?:\w\w+|[B-H]\b|\w(?=[,.)]|$))", "".join(rest), re.MULTILINE)
     rivals = (options | {"or", "maybe", "perhaps"}) - {choice := _bare(first)}

@@ -2,12 +2,15 @@
 
 import difflib
 import os
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.data.prompts import load_prompts
-from workbench.tasks.answers import answers_match, gold_answer, marked_answer, without_reasoning
+from workbench.tasks.answers import answers_match, gold_answer, marked_answer, standing
 
 THINK_THEN_ANSWER = (
     "Reason step by step inside <think></think>. Then give only the final answer inside "
@@ -21,6 +24,8 @@ _Source = str | os.PathLike[str] | Iterable[Any]
 class Task:
     """Rows to train on, rows to evaluate on, and a reward function that is 1 for a right reply.
 
+    ``checker_errors`` counts, by kind, the exceptions that another library's checker has raised.
+
     Example:
         >>> task = wb.countdown()
         >>> env = wb.ChatEnv(task.train).append_transform(wb.Reward(task.correct))
@@ -29,6 +34,7 @@ class Task:
     train: Rows
     held_out: Rows
     correct: Callable[..., float]
+    checker_errors: Counter[str] = field(default_factory=Counter)
 
     def __repr__(self) -> str:
         return f"Task({len(self.train)} training rows, {len(self.held_out)} held out)"
@@ -90,7 +96,7 @@ def reasoning_gym(
     """A reasoning-gym task, scored by its own checker. No held-out question occurs in training.
 
     The checkers are reasoning-gym's code. Some evaluate the reply as an expression, and none has a
-    time limit.
+    time limit. A reply on which one raises scores 0, and is counted in ``checker_errors``.
 
     Args:
         name: The task, such as ``"leg_counting"``.
@@ -126,21 +132,27 @@ def reasoning_gym(
             f"{name} has too few distinct questions to hold out {held_out}. Hold out fewer."
         )
 
-    def check(reply: str, entry: dict[str, Any]) -> float:
-        try:
-            return float(dataset.score_answer(reply, entry))
-        except (ValueError, TypeError, LookupError, SyntaxError, ArithmeticError):
-            return 0.0  # Some checkers raise on a reply that they cannot read.
-
-    # A checker that takes nonsense for the answer would teach nothing.
-    gullible = check("no idea", entries[0]) >= 1
+    gullible = False
+    with suppress(Exception):  # A checker that takes nonsense for the answer would teach nothing.
+        gullible = dataset.score_answer("no idea", entries[0]) >= 1
+    errors: Counter[str] = Counter()
 
     def correct(response: str, entry: int) -> float:
         if gullible:
             return float(answers_match(response, entries[entry]["answer"]))
         marked = marked_answer(response)
-        reply = without_reasoning(response).strip() if marked is None else marked
-        score = check(reply, entries[entry])
+        reply = standing(response).strip() if marked is None else marked
+        try:
+            score = float(dataset.score_answer(reply, entries[entry]))
+        except Exception as error:
+            errors[type(error).__name__] += 1
+            if errors.total() in (1, 10, 100, 1000, 10_000):
+                warnings.warn(
+                    f"The checker of {name} raised {error!r:.100} on the reply {reply!r:.80}. Such "
+                    f"replies score 0. task.checker_errors counts them: {errors.total()} so far.",
+                    stacklevel=2,
+                )
+            return 0.0
         return score if partial_credit else float(score >= 1)
 
     rows = [
@@ -151,4 +163,4 @@ def reasoning_gym(
         }
         for index, entry in enumerate(entries)
     ]
-    return Task(rows[held_out:], rows[:held_out], correct)
+    return Task(rows[held_out:], rows[:held_out], correct, errors)

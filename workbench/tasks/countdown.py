@@ -6,7 +6,7 @@ import random
 import re
 from fractions import Fraction
 
-from workbench.tasks.answers import marked_answer, without_reasoning
+from workbench.tasks.answers import marked_answer, standing
 from workbench.tasks.catalog import THINK_THEN_ANSWER, Rows, Task, asking
 
 _OPERATIONS = {
@@ -83,7 +83,7 @@ def correct(response: str, numbers: list[int], target: int) -> float:
     """1 if the final answer, or else the last line, makes the target from exactly the numbers."""
     text = marked_answer(response)
     if text is None:
-        text = without_reasoning(response).strip().rpartition("\n")[2]
+        text = standing(response).strip().rpartition("\n")[2]
     for sign, plain in _SIGNS.items():
         text = text.replace(sign, plain)
     text = text.rpartition(":")[2].strip(" \n$`.")

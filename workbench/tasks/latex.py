@@ -17,13 +17,23 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 _SECONDS = 1.3
+# Arithmetic between two plain numbers, and the functions that a question asks to have worked out.
+_UNDONE = re.compile(
+    r"(?<![\w^.])(?<!sqrt\{)(?<![_^}]\{)[\d.]++[} ]*+(?:[-+*×÷^]|\\div)[({ -]*+[\d.]++"
+    r"(?! ?(?:[a-zA-Z(/]|\\(?!div|end|\\)))|[\d)]!(?!=)|\\(?:.?binom|sum|prod|int|lim|log|ln|gcd"
+    r"|lfloor|lceil|(?:arc)?(?:sin|cos|tan|sec|csc|cot))(?![a-z])"
+)
 _idle: deque["_Worker"] = deque()
 
 
 def latex_equal(answer: str, gold: str) -> bool:
-    """Whether two LaTeX expressions are equal. False if that cannot be shown in time."""
+    """Whether two LaTeX expressions are equal. False if that cannot be shown in time.
+
+    An answer that leaves more arithmetic undone than the gold does is not equal to it.
+    """
     answer, gold = (
         re.sub(r"\\[][()](?<!\\\\.)|(?<!\\)\$", "", t).strip(" \n.") for t in (answer, gold)
     )
@@ -57,7 +67,23 @@ def latex_equal(answer: str, gold: str) -> bool:
     if verdict is None:
         warnings.warn("A LaTeX answer took too long to check, and counts as wrong.", stacklevel=1)
     _idle.append(worker)
-    return bool(verdict)
+    return bool(verdict) and _worked_out(_result(answer), _result(gold))
+
+
+def _worked_out(answer: str, gold: str) -> bool:
+    if len(_UNDONE.findall(answer)) > len(_UNDONE.findall(gold)):
+        return False
+    # A constant may be written in another way, but not with many more numbers.
+    constant = not re.search(r"[a-df-hj-zA-Z,]|\\pm", re.sub(r"\\(?!pm)[a-z]+", "", gold))
+    numbers = [len(re.findall(r"[\d.]+", text)) for text in (answer, gold)]
+    return not constant or numbers[0] <= numbers[1] + 1
+
+
+def _result(latex: str) -> str:
+    """The last side of each equation, in which a plain fraction reads as a single number."""
+    latex = re.sub(r"[^,;=]*+=", "", latex)
+    latex = re.sub(r"\\[cdt]?frac ?(?:\{(\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"{\1\2\3\4}", latex)
+    return re.sub(r"\\times|\\cdot", "×", re.sub(r"\\left|\\right", "", latex))
 
 
 class _Worker:
@@ -127,6 +153,14 @@ def _limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
+def _far_apart(gold: Any, answer: Any) -> bool:
+    """math-verify's tolerances are absolute, so that it takes any two tiny numbers for equal."""
+    with suppress(AttributeError, TypeError):  # They are not two numbers.
+        ratio = abs(complex((answer.doit() / gold.doit()).evalf()))
+        return abs(ratio - 1) > 1e-5
+    return False
+
+
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A notebook interrupts its whole process group.
     from math_verify import LatexExtractionConfig, parse, verify
@@ -137,8 +171,10 @@ def _serve() -> None:
         verdict = None
         with suppress(_TimeIsUp), _limit(_SECONDS):
             boxes = [rf"\boxed{{{text}}}" for text in json.loads(line)]
+            places = min(max([6, *map(len, re.findall(r"\.(\d+)", line))]), 12)
             answer, gold = (parse(box, config, parsing_timeout=None) for box in boxes)
-            verdict = bool(verify(gold, answer, timeout_seconds=None))
+            equal = verify(gold, answer, places, numeric_precision=100, timeout_seconds=None)
+            verdict = bool(equal) and not _far_apart(gold[0], answer[0])
         print(json.dumps(verdict), flush=True)
 
 

@@ -40,13 +40,14 @@ _TYPESETTING = [
         (r"<<[^<>\n]{,200}>>|</?[a-zA-Z]\w{,20}>|<\|\w{,30}\|>", " "),
         (r"\\(?:text\w{,4}|math(?:rm|bf|it)|mbox|boxed|fbox) ?\{([^{}]{,200})\}", r" \1 "),
         (r"\{([,.])\}", r"\1"),
-        (r"\\!|\\left\b|\\right\b|\\displaystyle|\\?[$€£¥₹]|\*\*(?!\d)|(?<!\d)\*\*|`|\u200b", ""),
+        (r"\\! ?|\\left\b|\\right\b|\\displaystyle|\\?[$€£¥₹]|\*\*(?!\d)|(?<!\d)\*\*|`|\u200b", ""),
         (r"\^\{?\\circ\}?|°|\\[,;: ]|\\q?quad|\\[][()]", " "),
-        (r"(?<=\d)(?=\\[dt]?frac)", " "),
-        (r"\\[dt]?frac(?: ?\{ ?(-?[\d.,]+) ?\}| ?(\d))(?:\{ ?([\d.,]+) ?\}|(\d))", r"\1\2/\3\4"),
+        (r"(?<=\d)(?=\\[cdt]?frac)", " "),
+        (r"\\[cdt]?frac(?: ?\{ ?(-?[\d.,]+) ?\}| ?(\d))(?:\{ ?([\d.,]+) ?\}|(\d))", r"\1\2/\3\4"),
+        (r"\\[cdt]?frac\{([\d.]+)\}\{-([\d.]+)\}", r"-\1/\2"),
         (r"\^\{([-+]?\d+)\}", r"^\1"),
         (r"\\times|\\cdot", "×"),
-        (r"\\(?:approx|implies|therefore|to|rightarrow)\b|≈", "="),
+        (r"\\(?:approx|implies|therefore|to|rightarrow)(?![a-z])|≈", "="),
         (r"\\%", "%"),
         (r"(?<![\w*])[*_]{1,2}(-?\d[\d.,]{,40})[*_]{1,2}(?![\w*])", r"\1"),
         (r"\b(?:USD|EUR|GBP|US|Rs\.?)(?=\d)", ""),
@@ -67,14 +68,19 @@ class Numeral(NamedTuple):
     value: Fraction | None
     percent: bool
     spelled: bool
+    divided: bool
     rounding: Fraction
 
     def equals(self, other: "Numeral") -> bool:
         """Whether both name one value. ``50%`` stands for 50 as well as for 0.5."""
         if self.value is None or other.value is None:
             return False
-        if abs(self.value - other.value) <= max(self.rounding, other.rounding):
+        if self.value == other.value:
             return True
+        for rounding, exact in ((self.rounding, other.value), (other.rounding, self.value)):
+            # A rounded decimal stands for a value whose digits go on, not for a nearby decimal.
+            if abs(self.value - other.value) <= rounding and (1000 * exact / rounding) % 1:
+                return True
         share, plain = (self.value, other.value) if self.percent else (other.value, self.value)
         return self.percent != other.percent and share == 100 * plain
 
@@ -107,10 +113,11 @@ def numerals(text: str) -> list[Numeral]:
         # Six significant decimals may be a rounded value, such as 0.333333 for a third.
         rounding = Fraction(0)
         if value and (decimal := re.fullmatch(r"-?\d*\.(0*[1-9]\d{5,})", match[0])):
-            rounding = max(Fraction(1, 2 * 10 ** len(decimal[1])), abs(value) / 10**15)
-        found.append(
-            Numeral(start, end, value, bool(match["percent"]), bool(match["words"]), rounding)
-        )
+            rounding = Fraction(1, 2 * 10 ** len(decimal[1]))
+            if repr(float(match[0])) == match[0]:  # The last digit of a printed float is noise.
+                rounding = max(rounding, abs(value) / 10**15)
+        percent, spelled, divided = (bool(match[part]) for part in ("percent", "words", "divisor"))
+        found.append(Numeral(start, end, value, percent, spelled, divided, rounding))
     return found
 
 
