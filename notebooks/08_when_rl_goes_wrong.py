@@ -52,6 +52,16 @@ def word_problems(nudge):
     return env.append_transform(wb.Reward(correct)).append_transform(wb.Reward(nudge, 0.1))
 
 
+# %% [markdown]
+# Before any training, ask what this reward pays for replies that take no skill.
+
+# %%
+wb.probe_reward(word_problems(stopped))
+
+# %% [markdown]
+# The right answer earns the most, which looks fine. But an empty reply earns more than an attempt
+# that is cut off. Let us see what training makes of that.
+
 # %%
 hacked = train(word_problems(stopped), unseen, steps=16, lr=2e-5, warmup=0)
 wb.learning_curve(hacked)
@@ -87,6 +97,11 @@ def right_and_stopped(response, answer, stop_reason):
     return correct(response, answer) * stopped(stop_reason)
 
 
+probe = wb.probe_reward(word_problems(right_and_stopped))
+assert probe.rewards["empty"] == probe.rewards["cut off"]  # Giving up no longer pays.
+probe
+
+# %%
 honest = train(word_problems(right_and_stopped), unseen, steps=16, lr=1e-5, warmup=4)
 wb.learning_curve(honest)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench.tasks import catalog
-from workbench.transforms.reward import Reward
+from workbench.tasks.correct import AnswerCheck, CheckedReward
 
 _TAG = re.compile(r"</?(?:think|answer)>")
 
 
-class ShapedCorrectnessReward(Reward):
+class ShapedCorrectnessReward(CheckedReward):
     """Three logged terms: ``correct``, ``think_block`` and ``answer_block``.
 
     A block earns its term if it occurs exactly once, closed, with text in it and no other tag, and
@@ -19,7 +19,7 @@ class ShapedCorrectnessReward(Reward):
 
     Args:
         check: A reward function that gives 1 for a right reply and 0 for a wrong one, such as a
-            task's ``correct``. By default, ``answers_match`` against the row's answer.
+            task's ``correct``. By default, the check that ``AnswerReward`` makes.
         correct: The weight of being right. It must exceed the other two together.
         think_block: The weight of one ``<think>`` block.
         answer_block: The weight of one ``<answer>`` block.
@@ -34,7 +34,7 @@ class ShapedCorrectnessReward(Reward):
         answer_block: float = 0.1,
     ) -> None:
         weights = {"correct": correct, "think_block": think_block, "answer_block": answer_block}
-        super().__init__(check, weights)
+        super().__init__(AnswerCheck() if check is catalog.correct else check, weights)
         if min(think_block, answer_block) < 0 or correct <= think_block + answer_block:
             raise ValueError(
                 f"Being right must outweigh form, but the weights are {weights}. Make correct "
