@@ -85,8 +85,10 @@ from .runs.run import Run as Run
 from .tasks.answers import answers_match as answers_match
 from .tasks.catalog import gsm8k as gsm8k
 from .tasks.catalog import reasoning_gym as reasoning_gym
+from .tasks.correct import AnswerReward as AnswerReward
 from .tasks.countdown import countdown as countdown
 from .tasks.largest import largest_number as largest_number
+from .tasks.probe import probe_reward as probe_reward
 from .tasks.shaped import ShapedCorrectnessReward as ShapedCorrectnessReward
 from .tasks.trl_reward import TRLReward as TRLReward
 from .training.collector import Collector as Collector

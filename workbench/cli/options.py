@@ -135,7 +135,7 @@ def append_rewards(env: "wb.EnvBase", reward: str, correct: str | None = None) -
 
     def find(flag: str, name: str) -> tuple[Any, str]:
         if name == "answer":
-            return _correct, "correct"
+            return wb.AnswerReward(), "correct"
         file, _, function = name.rpartition(":")
         if not file.endswith(".py") or not function:
             raise ValueError(f"{flag} must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
@@ -147,14 +147,12 @@ def append_rewards(env: "wb.EnvBase", reward: str, correct: str | None = None) -
     env = env.append_transform(term)
     if not correct:
         return env
+    if correct == "answer":
+        return env.append_transform(wb.AnswerReward(weight=0))
     judge, _ = find("--correct", correct)
     if isinstance(judge, wb.Transform):
         raise ValueError(f"--correct takes a plain function, and {correct} is a transform.")
     return env.append_transform(wb.Reward(judge, weight=0, name="correct"))
-
-
-def _correct(response: str, answer: str | None) -> float | None:
-    return None if answer is None else float(wb.answers_match(response, answer))
 
 
 def _import(path: Path) -> ModuleType:
