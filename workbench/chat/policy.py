@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -275,7 +275,7 @@ def sampling_with(
             ``context_length``, ``max_new_tokens`` and ``version`` it has.
     """
     if _reads_own_settings(generator):
-        policy: Any = generator
+        policy = cast(ChatPolicy, generator)
         own = policy.temperature, getattr(policy, "generator", None)
         policy.temperature, policy.generator = sampling.temperature, sampling.generator
         try:
@@ -292,7 +292,7 @@ def sampling_with(
     yield _WithSampling(generator, sampling, source)
 
 
-def _reads_own_settings(sampler: Any) -> bool:
+def _reads_own_settings(sampler: object) -> bool:
     """Whether a user's policy has its own ``__call__``, or a ``sample`` with no ``sampling``."""
     if isinstance(sampler, ChatPolicy) and type(sampler).__call__ is ChatPolicy.__call__:
         return "sampling" not in inspect.signature(sampler.sample).parameters

@@ -196,14 +196,14 @@ class _Served:
         self.bound = True
 
     def run(
-        self, binding: Any, state: Any, own: Any, policy: Any, method: str, args: tuple[Any, ...]
+        self, binding: Any, state: Any, own: Any, settings: Any, method: str, args: tuple[Any, ...]
     ) -> tuple[Any, Any] | None:
         """The result and the new state; or None, if the caller must send its binding first."""
         if binding is True and not self.bound:
             return None
         inner = self.transform
         vars(inner).update(own)
-        vars(self.policy).update(policy)
+        vars(self.policy).update(settings)
         inner.load_state_dict(state)
         if isinstance(binding, tuple):
             self.bind(*binding)

@@ -1,7 +1,7 @@
 """Gymnasium's envs, single and vector, behind the env interface."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class GymEnv(EnvBase):
 
     def __init__(
         self,
-        env: Any,
+        env: str | gymnasium.Env | VectorEnv,
         *,
         num_envs: int | None = None,
         info_keys: Sequence[str] = (),
@@ -57,11 +57,16 @@ class GymEnv(EnvBase):
             raise TypeError(f"GymEnv takes an id or a Gymnasium env, not {env!r}.")
         elif options or num_envs is not None:
             raise ValueError("num_envs and options for gymnasium.make go with an id, not an env.")
-        self.env, self._vector = env, isinstance(env, VectorEnv)
-        super().__init__([env.num_envs] if self._vector else [])
-        self._same_step = self._vector and _resets_in_the_same_step(env)
-        self._observations = env.single_observation_space if self._vector else env.observation_space
-        self._actions = env.single_action_space if self._vector else env.action_space
+        self.env, self._vector = cast(Any, env), isinstance(env, VectorEnv)
+        super().__init__([env.num_envs] if isinstance(env, VectorEnv) else [])
+        if isinstance(env, VectorEnv):
+            self._observations, self._actions = (
+                env.single_observation_space,
+                env.single_action_space,
+            )
+        else:
+            self._observations, self._actions = env.observation_space, env.action_space
+        self._same_step = isinstance(env, VectorEnv) and _resets_in_the_same_step(env)
         self._info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.observation_spec = Composite(observation=spec_of(self._observations))
         for key in self._info_keys:
@@ -198,7 +203,7 @@ class _Number(Unbounded):
 _USE_SYNC = "Use wb.GymEnv(id, num_envs=n), or make_vec(..., vectorization_mode='sync')."
 
 
-def _resets_in_the_same_step(env: Any) -> bool:
+def _resets_in_the_same_step(env: VectorEnv) -> bool:
     """Raises for a vector env whose rows cannot be kept from stepping across a reset."""
     core = env.unwrapped
     mode = getattr(core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
