@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from workbench.chat import calls
-from workbench.chat.codec import Codec, Span, any_of
+from workbench.chat.codec import Codec, Span, any_of, defuse
 from workbench.chat.history import History, Message, ToolCall
-from workbench.chat.layout import ASKED, NEXT, SAID, Layout, between, shared_start
+from workbench.chat.layout import ASKED, NEXT, PLAIN, SAID, Layout, between, shared_start
 from workbench.chat.template import INLINE_FIX, Template, TemplateError, call_id, probe_tool
+from workbench.chat.transcript import Transcript
 
 _STOP_FIX = "Add the token that ends the model's turn to eos_token_id in its generation config."
 
@@ -20,6 +21,13 @@ class Ending(NamedTuple):
 
     before: str
     stop: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Prefilled(Transcript):
+    """A prompt whose text and tokens end with the start of the reply, which its history lacks."""
+
+    prefill: Span = field(default_factory=Span)
 
 
 class ChatFormat:
@@ -117,6 +125,24 @@ class ChatFormat:
         if closes or self.codec.piece(last_id) == ending.stop:
             return self.codec.encode(rest, after=ending.stop)
         return self.codec.encode(ending.stop + rest, "\n")
+
+    def prefilled(self, prompt: Transcript, text: str) -> Transcript:
+        """``prompt``, with its reply started by ``text``. Like the prompt, that is not trained."""
+        if prompt.templated and not self.template.special.match(text):
+            text = self.layout.opening(text, prompt.text)
+        span = self.codec.encode(defuse(text, self.stops), after="\n")
+        return _Prefilled(**vars(prompt + Transcript.of(span, None)), prefill=span)
+
+    def read_reply(self, sampled: Span, prompt: Transcript) -> History | None:
+        """The whole reply as a message, with any prefill. A prompt with no history gives None."""
+        if prompt.history is None:
+            return None
+        prefill = prompt.prefill if isinstance(prompt, _Prefilled) else Span()
+        reply, before = prefill + sampled, prompt.text.removesuffix(prefill.text)
+        if prompt.templated:
+            return History(self.parse(reply, before, prompt.history))
+        thought, content, written = PLAIN.split(self.without_stop(reply), before)
+        return History(Message("assistant", content, thought, written=written))
 
     def parse(self, reply: Span, prompt: str, history: History) -> Message:
         """Read a sampled reply to ``history``, whose text is ``prompt``, as a message."""

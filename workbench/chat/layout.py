@@ -54,6 +54,16 @@ class Layout:
         opener = self.think[0].strip()
         return bool(opener) and prompt.rstrip().endswith(opener)
 
+    def opening(self, prefill: str, prompt: str) -> str:
+        """What a model would write after ``prompt`` to start its reply with ``prefill``."""
+        if prefill.startswith(THINK[0]):
+            opener, closer = THINK if THINK[1] in self.think[1] or not self.think[0] else self.think
+            thought = prefill.removeprefix(THINK[0]).replace(THINK[1], closer, 1)
+            return thought.lstrip() if self.opens_thought(prompt) else opener + thought
+        if self.opens_thought(prompt) or THINK[1] in self.lead:
+            return prefill
+        return self.lead + prefill.removeprefix(self.lead)
+
     def split(self, reply: str, prompt: str) -> tuple[str | None, str, str]:
         """A reply's reasoning, the rest of it, and the whole with ``<think>`` tags for markup."""
         opened = self.opens_thought(prompt)
