@@ -27,7 +27,6 @@ from workbench.cluster.actor import ActorLostError
 from workbench.cluster.worker import Worker, pack
 from workbench.distributed import sync
 from workbench.runs import metrics
-from workbench.runs.folder import latest_checkpoint
 from workbench.wrappers.loading import with_lora
 
 ROOT = Path(__file__).parents[2]
@@ -194,7 +193,7 @@ def test_a_resumed_run_equals_an_unbroken_one(workers, tmp_path, bound):
     assert saved.summary == whole.run.summary and saved.summary["after"]["prompts"] == 5
     assert (saved.config["max_staleness"], saved.config["importance_cap"]) == (bound, 2)
 
-    shutil.rmtree(latest_checkpoint(tmp_path / "bare") / "ahead")
+    shutil.rmtree(tmp_path / "bare" / "checkpoints" / "step-000002" / "ahead")
     run = trainer_on(workers, out=tmp_path / "bare", resume=True, **options).train(4, False)
     assert [row["staleness"] for row in run.metrics] == [0, 1, 0, 1]
     assert_each_group_once(run)
@@ -206,7 +205,7 @@ def test_a_reward_error_is_raised_with_its_cause_and_training_can_go_on(workers,
     (orders / "raise").touch()
     with pytest.raises(wb.TransformError, match=r"(?s)in obeying.*the judge fell over"):
         trainer.train(3, progress=False)
-    assert latest_checkpoint(tmp_path).name == "step-000001"
+    assert trainer.run.checkpoint_steps == [1]
     assert_each_group_once(trainer.train(3, progress=False))
 
 

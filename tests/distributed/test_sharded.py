@@ -255,7 +255,8 @@ def test_one_process_resumes_from_two_ranks(found, folder, unbroken):
     saved = wb.TransformersWrapper.from_pretrained(folder / "on two" / "model", device="cpu")
     assert_close(saved.parameters(), found[0]["two steps"]["weights"], rtol=0, atol=0)
     files = sorted(path.suffix for path in folder.glob("on two/checkpoints/*/*"))
-    assert files == ["", ".json", ".safetensors", ".safetensors"]  # A buffer, and no pickle.
+    # A buffer and the list of digests have no suffix, and there is no pickle.
+    assert files == ["", "", ".json", ".safetensors", ".safetensors"]
     trainer = start(folder / "on two", resume=True)
     assert_close(outcome(trainer, 0)["moments"], found[0]["two steps"]["moments"], rtol=0, atol=0)
     assert_same_run(outcome(trainer, 4), unbroken[4])

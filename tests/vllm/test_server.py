@@ -8,7 +8,6 @@ import torch
 import workbench as wb
 from tests.training.setups import letters, make_env, make_trainer, weights
 from tests.vllm.setups import LONG, reset, sampling_gap, small_model, small_policy
-from workbench.runs.folder import latest_checkpoint
 
 
 def test_a_server_that_stalls_times_out_and_can_be_used_again(model_folder, server, served):
@@ -49,7 +48,7 @@ def test_a_run_outlives_its_server(model_folder, server, served, tmp_path):
     try:
         with pytest.raises(ConnectionError, match=f"{server.url} cannot be reached"):
             cut.train(4, progress=False)
-        assert latest_checkpoint(tmp_path).name.endswith("2")
+        assert cut.run.checkpoint_steps == [2]
         assert len(wb.Run.load(tmp_path).metrics) == 2
         with pytest.raises(ConnectionError, match="cannot be reached"):
             served.sample([LONG], [4])
