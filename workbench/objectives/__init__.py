@@ -3,5 +3,5 @@
 import lazy_loader
 
 __getattr__, __dir__, _ = lazy_loader.attach(
-    __name__, ["advantages", "aggregations", "kl", "surrogates"]
+    __name__, ["advantages", "aggregations", "credit", "kl", "surrogates"]
 )

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from workbench.chat.interfaces import Scorer, Trainable
 from workbench.chat.ragged import column, values
 from workbench.chat.rollouts import Episodes, episodes
+from workbench.objectives.credit import check_groups, checked
 from workbench.objectives.kl import ESTIMATORS
 from workbench.objectives.presets import Objective
 
@@ -20,7 +21,8 @@ class GRPOLoss:
     """``Σ weight × (surrogate + kl × KL - entropy × H)`` over the tokens that were sampled.
 
     A batch is what ``wb.episodes`` returns, with ``advantage`` ``[rows]`` added, and with
-    ``("ref_log_probs", "full")`` if there is a KL term.
+    ``("ref_log_probs", "full")`` if there is a KL term. In place of ``advantage``, a call can
+    take ``advantages`` for each token, as the functions of ``wb.credit`` return them.
 
     Args:
         policy: The policy to train.
@@ -58,12 +60,14 @@ class GRPOLoss:
         self.entropy = entropy
         self.importance_cap = importance_cap
 
-    def __call__(self, batch: TensorDict) -> Tensor:
+    def __call__(self, batch: TensorDict, advantages: Sequence[Tensor] | None = None) -> Tensor:
         """The loss, with the graph of the whole batch. ``backward`` needs less memory."""
-        rows = self._rows(batch)
+        rows = self._rows(batch, advantages)
         return self._terms(rows, list(range(len(rows.tokens))))[0]
 
-    def backward(self, batch: TensorDict) -> dict[str, float]:
+    def backward(
+        self, batch: TensorDict, advantages: Sequence[Tensor] | None = None
+    ) -> dict[str, float]:
         """Add the loss's gradient to the policy's, one micro-batch at a time.
 
         Rows that can give no gradient are not run, but they stay in the divisor.
@@ -73,8 +77,8 @@ class GRPOLoss:
             whose gradient the surrogate cut off; and ``logprob_gap``, the largest difference from
             the sampling log-probs among the rows of the policy's present version, if any was run.
         """
-        rows = self._rows(batch)
-        moves = (rows.advantages[:, 0] != 0) | bool(self.kl or self.entropy)
+        rows = self._rows(batch, advantages)
+        moves = (rows.advantages != 0).any(-1) | bool(self.kl or self.entropy)
         # A surrogate may have a term of its own. Try it a little away from the sampled values.
         moves |= (self._slopes(rows, slice(None), rows.sampled - 0.1, rows.sampled) != 0).any(-1)
         live = (moves & rows.mask.any(-1)).nonzero()[:, 0].tolist()
@@ -133,8 +137,11 @@ class GRPOLoss:
         losses = self.objective.surrogate(leaf, old, rows.advantages[at], rows.mask[at])
         return torch.autograd.grad(losses.sum(), leaf)[0].where(rows.mask[at], 0)
 
-    def _rows(self, batch: TensorDict) -> "_Rows":
-        rows = _Rows(episodes(batch), self.policy.device)
+    def _rows(self, batch: TensorDict, advantages: Sequence[Tensor] | None) -> "_Rows":
+        batch = episodes(batch)
+        if advantages is None:
+            check_groups(batch)
+        rows = _Rows(batch, advantages, self.policy.device)
         if self.kl and rows.reference is None:
             raise KeyError(
                 'A KL term needs ("ref_log_probs", "full"). Add it with '
@@ -153,23 +160,32 @@ class _Rows:
 
     weights: Tensor
 
-    def __init__(self, batch: Episodes, device: torch.device) -> None:
-        if "advantage" not in batch:
+    def __init__(
+        self, batch: Episodes, advantages: Sequence[Tensor] | None, device: torch.device
+    ) -> None:
+        if advantages is None and "advantage" not in batch:
             raise KeyError(
                 'The batch has no "advantage". With batch = wb.episodes(rollout), set '
                 'batch["advantage"] = wb.group_advantages(batch["reward"], '
-                'loss.objective.advantage, group=batch["group"]).'
+                'loss.objective.advantage, group=batch["group"]), or pass '
+                "advantages=wb.credit.by_episode(batch)."
             )
         self.tokens = values(batch, ("tokens", "full"))
         # Copies, as autograd refuses tensors that were made in inference mode.
         self.masks = [mask.clone() for mask in values(batch, ("masks", "full"))]
-        self.advantages = batch["advantage"].reshape(len(self.tokens), 1).to(device)
-        if not self.advantages.isfinite().all():
-            raise ValueError("An advantage is NaN or infinite. Use 0 for a row that is not scored.")
         self.versions = batch["policy_version"].reshape(-1).to(device)
         counts = torch.tensor([int(mask.sum()) for mask in self.masks])
         self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
         everything = range(len(self.tokens))
+        if advantages is None:
+            self.advantages = batch["advantage"].reshape(len(self.tokens), 1).to(device)
+        else:
+            packed = self.pack(checked(advantages, self.masks), everything)
+            # One advantage for each row takes the same arithmetic, however it was given.
+            is_level = (packed == packed[:, :1])[self.mask].all()
+            self.advantages = packed[:, :1] if is_level else packed
+        if not self.advantages.isfinite().all():
+            raise ValueError("An advantage is NaN or infinite. Use 0 for a row that is not scored.")
         self.sampled = self.pack(values(batch, ("log_probs", "full")), everything)
         self.reference, self.old = (
             self.pack(values(batch, (key, "full")), everything) if key in batch else None

@@ -68,11 +68,12 @@ class Objective:
 
     def describe(self) -> dict[str, Any]:
         """The choices by name, for a run's record."""
-        return {field.name: _name(getattr(self, field.name)) for field in fields(self)}
+        return {field.name: name_of(getattr(self, field.name)) for field in fields(self)}
 
 
-def _name(choice: Any) -> Any:
+def name_of(choice: Any) -> Any:
+    """A function's name with its bound keywords, for a run's record. Other values stay."""
     if isinstance(choice, partial):
         bound = ", ".join(f"{key}={value}" for key, value in choice.keywords.items())
-        return f"{_name(choice.func)}({bound})"
+        return f"{name_of(choice.func)}({bound})"
     return getattr(choice, "__name__", type(choice).__name__) if callable(choice) else choice

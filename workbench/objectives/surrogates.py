@@ -39,9 +39,15 @@ def sequence_clip(
     low: float = 3e-4,
     high: float = 4e-4,
 ) -> Tensor:
-    """``clip`` with one ratio a row, the geometric mean of its tokens' (Zheng et al., 2025)."""
-    total = _log_ratio(log_probs, old_log_probs, mask).sum(-1, keepdim=True)
-    ratio = (total / mask.sum(-1, keepdim=True).clamp(min=1)).exp()
+    """``clip`` with one ratio a row, the geometric mean of its tokens' (Zheng et al., 2025).
+
+    With an advantage for each token it takes that paper's token-level form, in which the ratio
+    has the row's value and the token's own gradient.
+    """
+    own = _log_ratio(log_probs, old_log_probs, mask)
+    ratio = (own.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)).exp()
+    if advantages.shape[-1] > 1:
+        ratio = ratio.detach() * (own - own.detach()).exp()
     return _pessimistic(ratio, advantages, low, high) * mask
 
 

@@ -9,13 +9,17 @@ from tensordict import TensorDict
 from workbench.buffers.groups import GroupSampler
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
-from workbench.chat.ragged import values
+from workbench.chat.ragged import column, values
 from workbench.objectives.advantages import group_advantages
+from workbench.objectives.credit import Credit, by_tree, by_turn, checked
 from workbench.objectives.grpo import GRPOLoss, score
 from workbench.runs import metrics
 from workbench.training.learner import Learner
 from workbench.training.rollouts import NOT_TRAINED, Rollouts
 from workbench.training.settings import Settings
+
+# With "episode", the objective's own estimator gives one advantage for each episode.
+CREDITS: dict[str, Credit | None] = {"episode": None, "turn": by_turn, "tree": by_tree}
 
 
 class GRPO(Learner):
@@ -25,11 +29,15 @@ class GRPO(Learner):
         loss: The loss, with the policy to train and the objective.
         settings: How to train.
         rollouts: Where the episodes come from, which tells their number and their longest reply.
+        credit: Gives an advantage for each token. Without it, each episode has one.
     """
 
-    def __init__(self, loss: GRPOLoss, settings: Settings, rollouts: Rollouts) -> None:
+    def __init__(
+        self, loss: GRPOLoss, settings: Settings, rollouts: Rollouts, credit: Credit | None = None
+    ) -> None:
         super().__init__(loss.policy, settings)
         self.loss, self.objective, self._rollouts = loss, loss.objective, rollouts
+        self.credit = credit
         self.reference = self.policy.reference() if settings.kl else None
         self.buffer: ReplayBuffer | None = None
         self._replay = GroupSampler(settings.max_age)
@@ -50,7 +58,10 @@ class GRPO(Learner):
         for minibatch in self._minibatches(batch):
             with self.clock("backward"):
                 self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
-                update = self.loss.backward(minibatch)
+                if self.credit is None:
+                    update = self.loss.backward(minibatch)
+                else:
+                    update = self.loss.backward(minibatch, values(minibatch, ("credit", "full")))
                 if not updates and "logprob_gap" not in update:  # No new episode was run.
                     update["logprob_gap"] = metrics.logprob_gap(sampled, self.policy)
             with self.clock("optimizer"):
@@ -63,18 +74,26 @@ class GRPO(Learner):
         return super().state_dict() | {"buffer": self.buffer}
 
     def _with_advantages(self, sampled: TensorDict) -> TensorDict:
-        """Write each episode's advantage, and return the episodes to train on."""
+        """Write each episode's advantage and any credit, and return the episodes to train on."""
         rewards, objective = sampled["reward"], self.objective
+        groups, masks = sampled["group"], values(sampled, ("masks", "full"))
         if objective.overlong:
-            lengths = torch.stack([mask.sum() for mask in values(sampled, ("masks", "full"))])
+            lengths = torch.stack([mask.sum() for mask in masks])
             limit = self._rollouts.max_new_tokens
             rewards = rewards + objective.overlong_penalty(lengths / sampled["turns"], limit)
+        credit = None
+        if self.credit is not None:
+            credit = checked(self.credit(sampled.copy().set("reward", rewards)), masks)
         kept = torch.ones_like(rewards, dtype=torch.bool)
         if objective.resample:
             kept = metrics.has_spread(sampled)
+            if credit is not None:  # A group with equal totals may still have something to teach.
+                kept = torch.isin(groups, groups[[bool(own.any()) for own in credit]])
             kept &= kept.cumsum(0) <= self._rollouts.size
-        advantages = group_advantages(rewards, objective.advantage, group=sampled["group"])
+        advantages = group_advantages(rewards, objective.advantage, group=groups)
         sampled["advantage"] = advantages * kept
+        if credit is not None:
+            sampled["credit", "full"] = column(map(torch.mul, credit, kept))
         return sampled if kept.all() or not kept.any() else sampled[kept.nonzero()[:, 0]]
 
     def _minibatches(self, batch: TensorDict) -> Iterator[TensorDict]:

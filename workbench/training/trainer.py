@@ -12,12 +12,13 @@ from workbench.chat.interfaces import Generator, Trainable
 from workbench.chat.policy import ChatPolicy
 from workbench.envs.base import EnvBase
 from workbench.envs.chat.env import ChatEnv, chat_env
+from workbench.objectives.credit import Credit
 from workbench.objectives.grpo import GRPOLoss
-from workbench.objectives.presets import Objective
+from workbench.objectives.presets import Objective, name_of
 from workbench.runs import provenance
 from workbench.runs.run import Run
 from workbench.training.evaluation import evaluate
-from workbench.training.grpo import GRPO
+from workbench.training.grpo import CREDITS, GRPO
 from workbench.training.policy_loop import PolicyLoop, held_by
 from workbench.training.rollouts import Rollouts
 from workbench.training.settings import Settings
@@ -43,6 +44,8 @@ class GRPOTrainer(PolicyLoop):
         callbacks: Functions of the ``Run``, called after each step.
         sampler: A second policy, or any ``Generator``, that does the sampling. If it is a
             ``WeightReceiver``, it gets the policy's weights after each step.
+        credit: Which tokens get the credit for a reward: ``"episode"``, ``"turn"``, ``"tree"``,
+            or a function like those of ``wb.credit``.
         **settings: The fields of ``wb.Settings``, such as ``lr``, ``kl`` and ``seed``.
     """
 
@@ -62,8 +65,12 @@ class GRPOTrainer(PolicyLoop):
         eval_prompts: Sequence[Any] | None = None,
         callbacks: Sequence[Callable[[Run], Any]] = (),
         sampler: Generator | None = None,
+        credit: str | Credit = "episode",
         **settings: Any,
     ) -> None:
+        if not callable(credit) and credit not in tuple(CREDITS):
+            raise ValueError(f"credit must be episode, turn, tree or a function, not {credit!r}.")
+        self._credit, assign = credit, credit if callable(credit) else CREDITS[credit]
         chosen, sampler = Settings(**settings), policy if sampler is None else sampler
         precisions = provenance.precision(policy), str(getattr(sampler, "dtype", ""))
         if chosen.importance_cap is None and any(name.endswith("16") for name in precisions):
@@ -92,7 +99,7 @@ class GRPOTrainer(PolicyLoop):
                 )
         self.eval_prompts = eval_prompts
         self._preset = objective if isinstance(objective, str) else "custom"
-        algorithm = partial(GRPO, loss, chosen, source)
+        algorithm = partial(GRPO, loss, chosen, source, assign)
         super().__init__(policy, source, algorithm, out, resume, callbacks, self._accuracy, True)
         source.sync()
 
@@ -109,13 +116,13 @@ class GRPOTrainer(PolicyLoop):
 
     def describe(self) -> dict[str, Any]:
         config = super().describe() | {"objective": self._preset} | self.objective.describe()
-        config |= {"max_new_tokens": self.source.max_new_tokens}
+        config |= {"max_new_tokens": self.source.max_new_tokens, "credit": name_of(self._credit)}
         return config | {"sampler": type(self.sampler).__name__} | provenance.of_env(self.env)
 
     def identify(self) -> dict[str, Any]:
         config, base = super().identify(), chat_env(self.env)
         config["details"] |= provenance.settings_of(
-            env=base, transforms=self.env.transforms, objective=self.objective
+            env=base, transforms=self.env.transforms, objective=self.objective, credit=self._credit
         )
         config["data_digest"] = provenance.rows_digest(base.prompts)
         config["eval_digest"] = self.eval_prompts and provenance.rows_digest(self.eval_prompts)
