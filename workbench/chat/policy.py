@@ -14,9 +14,8 @@ from torch import Tensor
 from workbench._base.arguments import as_count
 from workbench.chat.codec import Span
 from workbench.chat.format import ChatFormat
-from workbench.chat.history import History, Message
+from workbench.chat.history import History
 from workbench.chat.interfaces import Generator, Sample, Sampling, Trainable
-from workbench.chat.layout import PLAIN
 from workbench.chat.ragged import column, has, values
 from workbench.chat.supervised import examples
 from workbench.chat.transcript import ISSUED, Transcript, check_sums, issue, issued, write
@@ -132,12 +131,7 @@ class ChatPolicy(ABC):
     def _response(self, prompt: Transcript, sample: Sample) -> Transcript:
         tokens = sample.tokens.to("cpu", torch.int64)
         span = self.format.codec.decode(tokens.tolist())
-        history = None
-        if prompt.history is not None and prompt.templated:
-            history = History([self.format.parse(span, prompt.text, prompt.history)])
-        elif prompt.history is not None:
-            thought, content, written = PLAIN.split(self.format.without_stop(span), prompt.text)
-            history = History([Message("assistant", content, thought, written=written)])
+        history = self.format.read_reply(span, prompt)
         masks = torch.ones_like(tokens, dtype=torch.bool)
         log_probs = sample.log_probs.to("cpu", torch.float32)
         return Transcript(

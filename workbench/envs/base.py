@@ -113,6 +113,9 @@ class EnvBase(Seeded):
     def bind(self, policy: Policy | None) -> None:
         """Meet the policy that is about to act. `rollout` calls this before it resets."""
 
+    def end_rollout(self) -> None:
+        """Release what unfinished episodes hold. Every rollout of separate rows ends with this."""
+
     def close(self) -> None:
         """Release what the env holds. Closing twice is harmless."""
 
@@ -265,7 +268,10 @@ class EnvBase(Seeded):
     ) -> TensorDict:
         """The steps of `rollout(start=td)`, for a caller that has already bound the policy."""
         if not self.batch_locked:
-            return self._run_each_row(td, policy, max_steps)
+            try:
+                return self._run_each_row(td, policy, max_steps)
+            finally:
+                self.base_env.end_rollout()
         root, size = self._entries_of(td), self.batch_size
         roots, outcomes, never = [], [], constant(False, size)
         actor = None if policy is None else Actor(policy, size)
