@@ -55,6 +55,7 @@ from .envs.specs import NonTensor as NonTensor
 from .envs.specs import Unbounded as Unbounded
 from .objectives import advantages as advantages
 from .objectives import aggregations as aggregations
+from .objectives import credit as credit
 from .objectives import kl as kl
 from .objectives import surrogates as surrogates
 from .objectives.advantages import group_advantages as group_advantages
