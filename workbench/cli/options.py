@@ -27,14 +27,14 @@ class Columns:
     """Text that is the prompt once its columns are filled in, such as '{Body} {Question}'."""
     answer_column: str | None = None
     """The column with the answers, if it has an unusual name."""
-    columns: tuple[str, ...] = ()
+    columns: tuple[str, ...] | None = None
     """The column names of a table that has no header, with spaces or commas between them."""
     encoding: str | None = None
     """The encoding of a text file that is not Unicode."""
 
     def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
         options = vars(self).copy()
-        options["columns"] = [name for word in self.columns for name in word.split(",")]
+        options["columns"] = [name for word in self.columns or () for name in word.split(",")]
         with warnings.catch_warnings(record=True) as doubts:
             try:
                 rows = wb.load_prompts(source, **options)
