@@ -21,7 +21,7 @@ def test_the_browser_follows_its_controls_and_reads_a_folder(tmp_path):
     bar, output = view.widget.children
     step, group, sample, color = bar.children
     assert texts(view.html)[1:] == ["step 2 a<|im_end|>", "step 2 b<|im_end|>"]
-    assert color.options == ("mask", "log_prob", "advantage", "entropy")
+    assert color.options == ("mask", "log_prob", "advantage", "entropy", "tree")
 
     group.index, sample.index, step.value, color.value = 1, 2, 1, "entropy"
     prompt, reply = texts(output.value)

@@ -2,16 +2,17 @@
 
 import os
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from workbench.chat.ragged import has
 from workbench.runs.run import Run
-from workbench.views.episodes import Color, flatten, members
+from workbench.views.episodes import Color, flatten, members, read
 from workbench.views.page import View, escape, ipywidgets, page
 from workbench.views.tokens import token_view
+from workbench.views.tree import show_tree
 
 _NEEDS = {
     "mask": "masks",
@@ -19,12 +20,13 @@ _NEEDS = {
     "advantage": "masks",
     "entropy": "entropy",
     "kl": "ref_log_probs",
+    "tree": "masks",
 }
 
 
 def browse(
     run: Run | TensorDictBase | str | os.PathLike[str],
-    color: Color = "advantage",
+    color: Color | Literal["tree"] = "advantage",
     *,
     step: int = -1,
     display: bool = True,
@@ -35,7 +37,8 @@ def browse(
 
     Args:
         run: A run, its folder, or a single rollout.
-        color: The colouring to start with, as in :func:`show`.
+        color: The colouring to start with, as in :func:`show`. The ``"tree"`` tab has
+            :func:`show_tree` of all the groups that have the chosen group's prompt.
         step: The step to open at. -1 is the last.
         display: If False, only return the view.
     """
@@ -59,12 +62,17 @@ def browse(
             control.options = labels
         control.index = place
 
-    def draw(color: Color) -> View:
+    def draw(color: Color | Literal["tree"]) -> View:
         batch = batch_at(steps[slider.index])
         groups = members(batch)
         offer(group, [_label(f"{name}", batch["reward"][rows]) for name, rows in groups.items()])
         rows = list(groups.values())[group.index]
         offer(sample, ["all", *(_label(f"#{row}", batch["reward"][row]) for row in rows)])
+        sample.disabled = color == "tree"
+        if color == "tree":
+            prompts = [e.ids[: e.start] for e in read(batch, list(range(len(batch))))]
+            alike = [row for row, prompt in enumerate(prompts) if prompt == prompts[rows[0]]]
+            return show_tree(batch[alike], display=False)
         chosen = [rows[sample.index - 1]] if sample.index else rows
         return token_view(batch, chosen, color, f"Step {steps[slider.index]}")
 

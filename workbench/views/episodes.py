@@ -1,6 +1,7 @@
 """Read a rollout into plain episodes, and say how each quantity is coloured."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise
 from typing import Literal, get_args
@@ -8,6 +9,7 @@ from typing import Literal, get_args
 import torch
 from tensordict import TensorDictBase
 
+from workbench.chat.history import Message
 from workbench.chat.ragged import has, values
 from workbench.chat.rollouts import episodes
 from workbench.objectives.advantages import group_advantages
@@ -33,6 +35,7 @@ class Episode:
     terms: dict[str, float]
     truncated: bool
     answer: object
+    messages: Sequence[Message]
 
     @property
     def start(self) -> int:
@@ -42,7 +45,9 @@ class Episode:
     def value(self, color: Color, token: int) -> float:
         if color == "mask":
             return 1.0
-        return self.advantage if color == "advantage" else self.scores[color][token]
+        if color == "advantage":
+            return self.scores["credit"][token] if "credit" in self.scores else self.advantage
+        return self.scores[color][token]
 
 
 @dataclass(frozen=True)
@@ -79,9 +84,8 @@ def scale_for(color: Color, shown: list[Episode]) -> Scale:
         )
         raise ValueError(f"This rollout has no {color} for each token. To record it, {fix}.")
     if color == "advantage":
-        sizes = (abs(episode.advantage) for episode in shown)
-        most = max(filter(math.isfinite, sizes), default=0) or 1.0
-        return Scale("advantage", -most, most)
+        credits = (e.value(color, i) for e in shown for i, on in enumerate(e.sampled) if on)
+        return credit_scale("credit" if shown and "credit" in shown[0].scores else color, credits)
     if color == "kl":
         kls = (kl for e in shown for kl in compress(e.scores["kl"], e.sampled))
         return Scale("KL to the reference (k3)", 0, max([0.01, *filter(math.isfinite, kls)]), GREEN)
@@ -90,6 +94,11 @@ def scale_for(color: Color, shown: list[Episode]) -> Scale:
         "log_prob": Scale("log-prob", -5, 0),
         "entropy": Scale("entropy (nats)", 0, 4, PURPLE),
     }[color]
+
+
+def credit_scale(label: str, credits: Iterable[float]) -> Scale:
+    most = max(filter(math.isfinite, map(abs, credits)), default=0) or 1.0
+    return Scale(label, -most, most)
 
 
 def flatten(rollout: TensorDictBase) -> TensorDictBase:
@@ -113,14 +122,22 @@ def members(batch: TensorDictBase) -> dict[int, list[int]]:
 
 def read(batch: TensorDictBase, indices: list[int]) -> list[Episode]:
     """The chosen rows of a flattened rollout."""
-    keys = ("text", "offsets", "tokens", "masks", "log_probs", "entropy", "ref_log_probs")
+    keys: tuple[str, ...] = (
+        "text",
+        "offsets",
+        "tokens",
+        "masks",
+        "log_probs",
+        "entropy",
+        "ref_log_probs",
+    )
+    keys += ("credit", "history")
     full = {key: values(batch, (key, "full")) for key in keys if has(batch, (key, "full"))}
     rows = values(batch, "row") if has(batch, "row") else None
     found = []
     for i in indices:
         scores = {"log_prob": full["log_probs"][i].tolist()}
-        if "entropy" in full:
-            scores["entropy"] = full["entropy"][i].tolist()
+        scores |= {key: full[key][i].tolist() for key in ("entropy", "credit") if key in full}
         if "ref_log_probs" in full:
             scores["reference"] = full["ref_log_probs"][i].tolist()
             scores["kl"] = k3(full["log_probs"][i], full["ref_log_probs"][i]).tolist()
@@ -137,6 +154,7 @@ def read(batch: TensorDictBase, indices: list[int]) -> list[Episode]:
             terms={name: float(term[i]) for name, term in batch.get("rewards", {}).items()},
             truncated="truncated" in batch and bool(batch["truncated"][i]),
             answer=rows[i].get("answer") if rows and rows[i] else None,
+            messages=full["history"][i] if "history" in full else (),
         )
         found.append(episode)
     return found

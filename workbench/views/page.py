@@ -36,6 +36,34 @@ _STYLE = """
 .wb .fault{margin:6px 0;padding:5px 12px;border-left:3px solid #f58220;background:#f582201c}
 .wb .pair{display:grid;grid-template-columns:1fr 1fr;gap:12px}
 .wb .pair>*{min-width:0}
+.wb .prompt{padding:6px 12px;background:#8881;border-bottom:1px solid #8883}
+.wb .prompt summary{font-size:13px;opacity:1}
+.wb .tree,.wb .tree ul{list-style:none!important;margin:0!important;padding:0!important}
+.wb .card>.tree{padding:12px 12px 6px!important;overflow-x:auto}
+.wb .tree li{position:relative}
+.wb .tree li li{padding-left:30px}
+.wb .tree li li::before,.wb .tree li li:not(:last-child)::after{content:"";position:absolute;
+ box-sizing:border-box;top:-6px;border:0 solid #9aa7b8}
+.wb .tree li li::before{left:calc(8px + var(--rest));width:calc(22px - var(--rest));
+ height:calc(20px + var(--own)/2);border-width:0 0 var(--own) var(--own);border-radius:0 0 0 14px}
+.wb .tree li li::after{left:9px;bottom:0;border-left-width:var(--rest)!important}
+.wb .node{display:flex;gap:7px;align-items:baseline;margin-bottom:6px;padding:2px 4px 2px 8px;
+ border:1px solid #9aa7b899;border-radius:8px;background:#9aa7b812;line-height:22px}
+.wb .bar .node{margin:0}
+.wb .node>.dim{flex:none;font-size:11px}
+.wb .said{flex:1;min-width:16em;white-space:pre-wrap;overflow-wrap:anywhere}
+.wb .said b{padding:2px 1px;border-radius:3px;box-shadow:inset -1px 0 #8883;
+ font:13px/1 var(--jp-code-font-family,ui-monospace,monospace)}
+.wb .across .said b{font-size:14px;font-weight:600}
+.wb .said b.stop{color:#8889}
+.wb .said q,.wb .said i{margin:0 4px;font-size:12px;opacity:.72}
+.wb .node small{flex:none;padding:0 5px;border-radius:5px;font-size:11px;line-height:18px;
+ background:linear-gradient(90deg,#10b98159 var(--fill),#8882 0)}
+.wb .node u{display:none}
+.wb .across li{display:flex;align-items:flex-start}
+.wb .across .said,.wb .bar .said{flex:none;min-width:0}
+.wb .tree.across li li:first-child::before{left:0;width:30px;border-left:0;border-radius:0}
+.wb .tree.across li li:first-child::after{top:14px}
 .wb img{display:block;max-width:100%;height:auto;margin:4px 0}
 .wb table{border-collapse:collapse;margin:8px 0!important;font-size:13px!important;
  table-layout:auto!important}

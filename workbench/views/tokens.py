@@ -30,7 +30,8 @@ def show(
     Args:
         rollout: A ``ChatEnv`` rollout, its episodes, or what a policy returns.
         color: What to colour the sampled tokens by: ``"mask"``, ``"log_prob"``, ``"advantage"``,
-            ``"entropy"`` or ``"kl"``. Advantages are group z-scores unless the rollout has its own.
+            ``"entropy"`` or ``"kl"``. Advantages are group z-scores unless the rollout has its own,
+            and where it has credit for each token, ``"advantage"`` shows that.
         max_episodes: The most episodes to show. The view says what it leaves out.
         max_tokens: The most tokens to show, over all episodes.
         display: If False, only return the view.
@@ -171,20 +172,21 @@ def _lines(
             yield visible(f"  #{episode.index} " + " · ".join(facts + _facts(episode)))
             text = ""
             for on, run in groupby(reply, episode.sampled.__getitem__):
-                pieces = (
-                    _painted(episode, i, color, scale) if tty and on else visible(episode.pieces[i])
-                    for i in run
-                )
+                shade = scale if tty and on else None
+                pieces = (painted(episode.pieces[i], episode.value(color, i), shade) for i in run)
                 text += f"«{''.join(pieces)}»" if on else "".join(pieces)
             yield _indented(text + _left_out(len(episode.ids) - reply.stop))
 
 
-def _painted(episode: Episode, token: int, color: Color, scale: Scale) -> str:
-    rgb, opacity = scale.shade(episode.value(color, token))
+def painted(text: str, value: float, scale: Scale | None) -> str:
+    """Text for a terminal, in the colour of the value if there is a scale."""
+    if scale is None:
+        return visible(text)
+    rgb, opacity = scale.shade(value)
     # Black on a tint of white, from the 256 colours that every terminal has.
     red, green, blue = (round(5 - 5 * min(1.4 * opacity, 1) * (1 - part / 255)) for part in rgb)
     start = f"\x1b[38;5;16;48;5;{16 + 36 * red + 6 * green + blue}m"
-    return "\n".join(f"{start}{part}\x1b[0m" for part in visible(episode.pieces[token]).split("\n"))
+    return "\n".join(f"{start}{part}\x1b[0m" for part in visible(text).split("\n"))
 
 
 def _indented(text: str) -> str:
