@@ -30,8 +30,11 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """The JSON schema that a model is shown for a tool.
 
     Types come from the annotations, the description from the docstring's opening, and the
-    arguments' descriptions from its ``Args:`` section, if it has one.
+    arguments' descriptions from its ``Args:`` section, if it has one. A function that has a
+    ``tool_schema`` attribute is shown as that, and checks its own arguments.
     """
+    if hasattr(function, "tool_schema"):
+        return function.tool_schema
     inner = getattr(function, "func", function)  # A functools.partial has no name of its own.
     name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
     if not callable(function) or not re.fullmatch(r"[\w.-]+", name):
@@ -154,6 +157,8 @@ class Toolbox:
     def _fault(self, call: ToolCall) -> str | None:
         if call.name not in self._functions:
             return f"there is no tool {call.name!r}; the tools are {', '.join(self._functions)}"
+        if hasattr(self._functions[call.name], "tool_schema"):
+            return None
         parameters = self.schemas[list(self._functions).index(call.name)]["function"]["parameters"]
         schemas = parameters["properties"]
         for key, value in call.arguments.items():
