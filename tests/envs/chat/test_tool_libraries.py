@@ -7,9 +7,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mcp import Client, types
+from mcp.server import Server
 
 import workbench as wb
 from tests.envs.chat.test_tools import results, tagged
+from tests.tiny import tiny_policy
 from workbench.envs.chat.mcp import MCPTools
 from workbench.envs.chat.sandbox import PythonTool
 
@@ -36,7 +39,7 @@ def test_the_model_is_shown_the_code_argument_and_not_the_limits():
 
 def test_a_busy_loop_and_a_long_sleep_end_in_a_message():
     for said in ran("while True: pass", "import time\ntime.sleep(9)", seconds=0.3):
-        assert said.startswith("Error: TimeoutError")
+        assert said == "Error: TimeoutError: the code took longer than 0.3 seconds"
 
 
 def test_a_huge_allocation_ends_in_a_message_and_other_rows_go_on():
@@ -81,6 +84,29 @@ def test_a_server_s_results_and_errors_go_to_the_model(tools):
     assert (added, own) == ("5", "42")
     assert refused.startswith("Error: ") and "no such city as Oz" in refused
     assert mistyped.startswith("Error: ") and "integer" in mistyped
+
+
+def test_a_client_may_be_given_and_every_page_of_its_tools_is_read():
+    async def listed(context, request):
+        name, cursor = ("second", None) if request and request.cursor else ("first", "more")
+        tool = types.Tool(name=name, input_schema={"type": "object"})
+        return types.ListToolsResult(tools=[tool], next_cursor=cursor)
+
+    with MCPTools(Client(Server("pages", on_list_tools=listed))) as tools:
+        assert [tool.__name__ for tool in tools] == ["first", "second"]
+
+
+def test_a_run_with_these_tools_trains_and_resumes(tools, tmp_path):
+    def train(steps):
+        env = wb.ChatEnv(["a"], 2, 1, tools=[next(iter(tools)), PythonTool()])
+        env = env.append_transform(wb.Reward(lambda response: len(set(response))))
+        policy = tiny_policy(inline_tools=True)
+        trainer = wb.GRPOTrainer(policy, env, out=tmp_path, resume=True)
+        return trainer.train(steps, progress=False)
+
+    train(1)
+    run = train(2)
+    assert run.rollout_steps[-1] > 1 and '"name": "add"' in run.rollout(2)["text", "full"][0]
 
 
 def test_the_session_outlives_a_call_that_hangs(tools):

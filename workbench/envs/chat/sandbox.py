@@ -45,5 +45,7 @@ class PythonTool:
                 shown = "" if value is None else session.feed_run("f'{v!r}'", inputs={"v": value})
         except monty.MontyError as error:
             cause = error.exception()
+            if isinstance(cause, TimeoutError):  # Monty's message differs from run to run.
+                cause = TimeoutError(f"the code took longer than {self.seconds:g} seconds")
             return f"Error: {type(cause).__name__}: {cause}\n{printed.output}".rstrip()
         return (printed.output + shown).rstrip() or "The code printed nothing."
