@@ -24,8 +24,10 @@ CELLS = {
 import time
 from pathlib import Path
 import workbench as wb
+from workbench.views.tree import show_tree
 from tests.tasks.scripted import Scripted, play
 from tests.tiny import tiny_policy
+from tests.views.games import guessing
 from tests.views.runs import with_rollouts
 """,
     "show": f"""
@@ -49,6 +51,12 @@ run = train(0, 1e-3, [wb.Dashboard(), hold])
     "compare": "wb.compare([run, train(1, 1e-3), train(0, 1e-2)])",
     "browse": "wb.browse(with_rollouts())",
     "playground": f"wb.playground(Scripted('old'), Scripted({SCRIPT!r}), samples=1)",
+    "tree": "show_tree(guessing(secrets=[1, 2, 3, 4, 5, 6, 7, 8]))",
+    "untrusted": """
+from IPython.display import HTML
+batch = guessing(secrets=[4, 6, 8])
+HTML(show_tree(batch, [1.0 * mask for mask in batch["masks", "full"]], display=False).html)
+""",
     "long": "wb.browse(play(['Go on'], ['ten bytes ' * 1000]), 'mask')",
 }
 
@@ -164,6 +172,27 @@ def test_the_browser_answers_the_mouse_and_the_keyboard(lab):
     browser.locator(".noUi-handle").press("ArrowLeft")
     expect(browser.locator(".text")).to_contain_text(["second", "step 1 b"])
     expect(browser.locator(".text")).to_have_count(2)
+
+
+def test_the_browser_has_a_tab_for_the_tree(lab):
+    browser = output(lab, "browse")
+    browser.get_by_role("button", name="tree").click()
+    expect(browser.locator(".tree .node")).to_have_count(3)
+    browser.get_by_role("button", name="advantage").click()
+    expect(browser.locator(".tree")).to_have_count(0)
+
+
+def test_a_tree_grows_to_the_right_and_keeps_its_colours_in_an_untrusted_notebook(lab):
+    root, child = (output(lab, "tree").locator(".tree .node").nth(i).bounding_box() for i in (0, 1))
+    assert child["y"] == root["y"] and child["x"] > root["x"] + root["width"]
+
+    cell = f"jupyterapp.shell.currentWidget.content.widgets[{list(CELLS).index('untrusted')}]"
+    lab.evaluate(f"{cell}.model.trusted = false")
+    untrusted = output(lab, "untrusted")
+    expect(untrusted.locator("style")).to_have_count(0)
+    expect(untrusted.locator("li li").first).to_contain_text("4× Higher than 4.6∎ reward 0.50")
+    blue = "rgba(59, 130, 246, 0.6)"
+    expect(untrusted.locator("li b").first).to_have_css("background-color", blue)
 
 
 def test_the_playground_takes_a_typed_prompt(lab):

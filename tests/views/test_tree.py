@@ -76,6 +76,13 @@ def test_a_shared_token_is_drawn_once_with_its_mean_tree_credit():
     assert ("credit", "full") not in batch.keys(True)
 
 
+def test_a_mean_reward_leaves_out_unscored_episodes_and_shows_small_values():
+    batch = scored("ab", "ac")
+    batch["reward"] = torch.tensor([0.0004, torch.nan])
+    rows = show_tree(batch, display=False).text.splitlines()[-3:]
+    assert rows == ["2× reward 0.0004 «a»", "├─ 1× reward 0.0004 «b∎»", "└─ 1× «c∎»"]
+
+
 def test_credit_is_the_stored_one_or_a_name_a_function_or_a_list():
     batch = scored("abx", "aby")
     own = [torch.full((len(t),), 3.0 - 2 * i) for i, t in enumerate(batch["tokens", "full"])]
@@ -105,9 +112,9 @@ def test_every_episode_is_counted_at_every_fork(max_branches):
     items = page.select("li")
     for item in items:
         assert not item.ul or size(item) == sum(map(size, item.ul.children))
-    drawn = [item for item in items if "others" not in item.div.get_text()]
     assert size(items[0]) == 28
-    assert len(drawn) == max_branches or (max_branches > len(items) == len(drawn) > 28)
+    assert min(max_branches, 29) <= len(items) <= 2 * max_branches
+    assert any(mark in page.get_text() for mark in ("others", "…")) == (max_branches < 1000)
 
 
 def test_a_large_batch_makes_a_small_page_that_says_what_it_leaves_out():

@@ -66,6 +66,9 @@ def grow(root: Branch, max_branches: int) -> None:
             branch.extend()
             waiting += branch.children
     for branch in root.walk():
+        hidden = [child for child in branch.children if not child.steps]
+        if len(hidden) == 1:  # A stub would take as much room.
+            hidden[0].extend()
         rest = [path for child in branch.children if not child.steps for path in child.paths]
         branch.children = [child for child in branch.children if child.steps]
         if rest and branch.children:

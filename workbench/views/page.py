@@ -14,6 +14,7 @@ _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 _STYLE = """
 .wb{font:13px/1.5 var(--jp-ui-font-family,system-ui,sans-serif);max-width:1000px;color:inherit}
 .wb .dim{opacity:.68}
+.wb .bare{display:none} /* Words for a page that has lost its style sheet. */
 .wb .bar{display:flex;flex-wrap:wrap;gap:2px 16px;align-items:center;margin:4px 0}
 .wb .bar>.end{margin-left:auto}
 .wb .ramp{display:inline-block;width:110px;height:10px;margin:0 6px;border-radius:5px;
@@ -39,7 +40,8 @@ _STYLE = """
 .wb .prompt{padding:6px 12px;background:#8881;border-bottom:1px solid #8883}
 .wb .prompt summary{font-size:13px;opacity:1}
 .wb .tree,.wb .tree ul{list-style:none!important;margin:0!important;padding:0!important}
-.wb .card>.tree{padding:12px 12px 6px!important;overflow-x:auto}
+/* An untrusted output loses its variables, but still gets another output's style sheet. */
+.wb .card>.tree{padding:12px 12px 6px!important;overflow-x:auto;--own:2px;--rest:1px;--fill:0%}
 .wb .tree li{position:relative}
 .wb .tree li li{padding-left:30px}
 .wb .tree li li::before,.wb .tree li li:not(:last-child)::after{content:"";position:absolute;
@@ -59,7 +61,6 @@ _STYLE = """
 .wb .said q,.wb .said i{margin:0 4px;font-size:12px;opacity:.72}
 .wb .node small{flex:none;padding:0 5px;border-radius:5px;font-size:11px;line-height:18px;
  background:linear-gradient(90deg,#10b98159 var(--fill),#8882 0)}
-.wb .node u{display:none}
 .wb .across li{display:flex;align-items:flex-start}
 .wb .across .said,.wb .bar .said{flex:none;min-width:0}
 .wb .tree.across li li:first-child::before{left:0;width:30px;border-left:0;border-radius:0}

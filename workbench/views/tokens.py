@@ -100,6 +100,7 @@ def legend(color: Color, scale: Scale) -> str:
         return f'<span class="end">{chip} <span class="chip dim">context only</span></span>'
     stops = ",".join(scale.css(scale.low + (scale.high - scale.low) * i / 8) for i in range(9))
     ramp = f'<span class="ramp" style="background:linear-gradient(90deg,{stops})"></span>'
+    ramp += '<span class="bare"> to </span>'
     low, high = (f'<span class="dim">{end:.3g}</span>' for end in (scale.low, scale.high))
     return f'<span class="end">{scale.label}&ensp;{low}{ramp}{high}</span>'
 

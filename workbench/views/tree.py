@@ -16,8 +16,9 @@ from workbench.views.page import View, count, escape, visible
 from workbench.views.tokens import legend, painted
 
 _CREDITS: dict[str, Credit] = {"episode": by_episode, "turn": by_turn, "tree": by_tree}
-_KEY = """<span class="dim">episodes</span> <span class="said"><b>sampled</b> <q>the env</q></span>
-<small style="--fill:60%">mean reward</small>"""
+_KEY = """<span class="bare">· Key:</span> <span class="dim">episodes</span>
+<span class="said"><b>sampled</b> <q>the env</q></span>
+<small style="--fill:60%">mean reward</small> <span class="bare">·</span>"""
 _ACROSS = 1250  # A tree that is wider than this many pixels is drawn as an outline.
 
 
@@ -42,7 +43,7 @@ def show_tree(
             what one returns. The default is the credit that the batch holds, or else ``"tree"``.
         group: The only group to show. Credit still comes from the whole batch.
         max_trees: The most prompts to show.
-        max_branches: The most branches in a tree. The rarest ones are counted but not drawn.
+        max_branches: How many of a tree's commonest branches to draw. A fork's others share a row.
         max_tokens: The most tokens in a branch. A longer one loses its middle.
         display: If False, only return the view.
     """
@@ -91,6 +92,10 @@ def show_tree(
     return view
 
 
+def _figure(reward: float) -> str:
+    return format(reward, ".2g" if 0 < abs(reward) < 0.01 else ".2f")
+
+
 def _clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
 
@@ -127,7 +132,8 @@ def _item(
     text = f'<span class="dim" title="episodes">{size}×</span> <span class="said">{text}</span> '
     if not math.isnan(reward):
         fill = f"--fill:{(reward - rewards[0]) / rewards[1]:.0%}"
-        text += f'<small style="{fill}" title="mean reward"><u>reward </u>{reward:.2f}</small>'
+        text += f'<small style="{fill}" title="mean reward"><span class="bare">reward </span>'
+        text += f"{_figure(reward)}</small>"
     items, left = "", size
     for child in branch.children:
         left -= len(child.paths)
@@ -142,7 +148,7 @@ def _rows(
 ) -> Iterator[str]:
     """The same for a terminal. Sampled text is in «», and has a colour if there is a scale."""
     parts = [f"{len(branch.paths)}×"]
-    parts += [] if math.isnan(branch.reward) else [f"reward {branch.reward:.2f}"]
+    parts += [] if math.isnan(branch.reward) else [f"reward {_figure(branch.reward)}"]
     for kind, steps in groupby(_shown(branch, most), lambda step: step.kind):
         text = "".join(painted(s.text, s.credit, scale if kind == "token" else None) for s in steps)
         parts.append({"token": f"«{text}»", "env": text, "end": f"[{text}]"}[kind])
