@@ -18,16 +18,17 @@ class HasPrompts(Protocol):
 
 @runtime_checkable
 class PromptSource(Protocol):
-    """Gives an env its next prompts, and has a state so that a run can resume."""
+    """Gives a ``ChatEnv`` its next prompts, and has a state so that a run can resume.
 
-    def next_prompts(self, count: int) -> Sequence[Row]:
-        """``count`` rows, each with ``messages``, ``text`` or ``tokens``."""
+    A source may also have ``observe(prompts, rewards)``, to which a trainer gives each step's rows
+    and a list of rewards for each, and ``set_seed(seed)``, which the env's ``set_seed`` calls.
+    """
 
-    def set_seed(self, seed: int) -> None:
-        """Start again, in the order that ``seed`` gives."""
+    def next_prompts(self, count: int) -> Sequence[Any]:
+        """``count`` prompts: strings, message lists or rows."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What ``load_state_dict`` needs to go on from here, as values that JSON can hold."""
+        """What ``load_state_dict`` needs to go on from here, as plain values or tensors."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what ``state_dict`` returned."""

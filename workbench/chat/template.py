@@ -129,8 +129,9 @@ class Template:
         if not self.source:
             raise TemplateError(
                 f"{self.tokenizer.name_or_path or 'This tokenizer'} has no chat template, so it "
-                "cannot take messages. Use an instruct model, or give this one plain text: rows "
-                "like {'text': ...} or {'tokens': [...]}, or a policy with input_mode='text'."
+                "cannot take messages. Use an instruct model, or give this one plain text: load "
+                "the policy with input_mode='text', or pass --input-mode text to `workbench "
+                "train`. Each prompt must then be one message, or a row like {'text': ...}."
             )
         word = sentinel("")
         try:

@@ -49,6 +49,7 @@ class Rollouts:
             for _ in range(self.resample):
                 if metrics.has_spread(batch).sum() < wanted:
                     batch = torch.cat([batch, self.draw()])
+            chat_env(self.env).report_rewards(batch)
             own.append(batch)
             return batch.exclude(*NOT_TRAINED)
 

@@ -81,7 +81,7 @@ class Reward(RewardTerm):
         if (rows := env.prompts) is self._checked:
             return
         for name, required in self._parameters.items():
-            if not required or name in EPISODE:
+            if not required or name in EPISODE or not rows:
                 continue
             lacking = next((i for i, row in enumerate(rows) if name not in row), None)
             if lacking is not None or all(row[name] is None for row in rows):
@@ -118,6 +118,13 @@ class Reward(RewardTerm):
             given = {key: value for key, value in rows[i].items() if isinstance(key, str)}
             own = texts[i], _prompt_of(rows[i]), histories[i], reasons[i], int(masks[i].sum())
             given.update(zip(EPISODE, own, strict=True))
+            if lacking := [
+                k for k, needed in self._parameters.items() if needed and k not in given
+            ]:
+                raise ValueError(  # A PromptSource's rows are not known when the env is bound.
+                    f"it takes {lacking[0]!r}, but the row of {given['prompt']!r:.80} has no such "
+                    "column. Add the column, or give the argument a default"
+                )
             calls.append(
                 {k: v for k, v in given.items() if self._takes_all or k in self._parameters}
             )

@@ -18,10 +18,11 @@ from workbench.chat.sources import PromptList, PromptSource, Row
 from workbench.chat.transcript import Transcript, completed, issue
 from workbench.envs.base import EnvBase
 from workbench.envs.blocking import all_resolved
-from workbench.envs.chat.prompts import Opener, as_rows
+from workbench.envs.chat.prompts import Opener, UserSource, as_rows, own_copy
 from workbench.envs.chat.tools import Toolbox
 
 STATE_VERSION = 1
+MAX_EPISODES = 2**17
 _MANY_TURNS = 8
 
 
@@ -44,14 +45,17 @@ class ChatEnv(EnvBase):
         prompts: Strings, message lists, or rows as ``load_prompts`` returns them. A row with
             ``text`` or ``tokens`` in place of ``messages`` goes to the model with no template. In
             an env with no ``tools``, a row may offer its own, as schemas; calls are then not run.
+            A ``PromptSource``, such as a curriculum, can take the list's place.
         group_size: How many rows get each prompt. They sit side by side in the batch.
         prompts_per_batch: How many prompts one reset takes.
         shuffle: Go through the prompts in a new order on each pass.
         seed: Decides those orders.
         system: The system message for rows that have none.
-        user: The user's side: ``user(history)``, or ``user(history, row)`` to see the data row,
-            sync or async. It hears every reply that calls no tool, and returns a string or
-            messages to go on, or None to end the episode.
+        prefill: The start of the first reply, for rows that have no ``prefill`` of their own. It
+            is never trained, but rewards and the history see it as part of the reply.
+        user: The user's side: ``user(history)``, or ``user(history, row)`` to get the episode's
+            own copy of the data row, sync or async. It hears every reply that calls no tool, and
+            returns a string or messages to go on, or None to end the episode.
         tools: Functions that the model may call, sync or async.
         max_turns: The most replies in an episode: by default 8 with a user or tools, else 1.
         max_total_tokens: The most tokens in an episode, prompt included. The model's context is
@@ -66,17 +70,19 @@ class ChatEnv(EnvBase):
 
     batch_locked = False
     _trusted = True
+    prefill: str | None = None
     prompts, shuffle, seed = map(_of_source, ("prompts", "shuffle", "seed"))
 
     def __init__(
         self,
-        prompts: Iterable[Any],
+        prompts: Iterable[Any] | PromptSource,
         group_size: int = 8,
         prompts_per_batch: int = 8,
         shuffle: bool = True,
         seed: int = 0,
         *,
         system: str | None = None,
+        prefill: str | None = None,
         user: Callable[..., Any] | None = None,
         tools: Iterable[Callable[..., Any]] = (),
         max_turns: int | None = None,
@@ -85,15 +91,19 @@ class ChatEnv(EnvBase):
         max_tool_output: int = 2000,
     ) -> None:
         super().__init__()
-        self.prompts = as_rows(prompts)
+        if isinstance(prompts, PromptSource):
+            self.prompt_source = UserSource(prompts)
+        else:
+            self.prompts = as_rows(prompts)
         self.group_size, self.prompts_per_batch = group_size, prompts_per_batch
         self.shuffle, self.seed = shuffle, seed
-        self.system, self.user = system, user
+        self.system, self.prefill, self.user = system, prefill, user
         self.tools = Toolbox(tools, tool_timeout, max_tool_output)
         talks = user is not None or self.tools.schemas
         self.max_turns = (_MANY_TURNS if talks else 1) if max_turns is None else max_turns
         self.max_total_tokens = max_total_tokens
         self._check_settings()
+        self._episode_count()
         self._groups = 0
         self._opener: Opener | None = None
         self._checked: Any = None
@@ -123,8 +133,16 @@ class ChatEnv(EnvBase):
         limit = min(((n, what) for n, what in limits if n is not None), default=None)
         mode = getattr(policy, "input_mode", None)
         as_text = not format.has_template and mode in ("text", "tokens")
-        opener = Opener(format, self.system, self.tools.schemas, limit, as_text)
-        settings = (format, format.inline_tools, limit, as_text, self.system, self.user)
+        opener = Opener(format, self.system, self.tools.schemas, limit, as_text, self.prefill)
+        settings = (
+            format,
+            format.inline_tools,
+            limit,
+            as_text,
+            self.system,
+            self.prefill,
+            self.user,
+        )
         if self._checked != (checked := (*settings, id(self.prompts), len(self.prompts))):
             for history in opener.check(self.prompts):
                 self._rehearse(format, history)
@@ -143,7 +161,14 @@ class ChatEnv(EnvBase):
     def set_seed(self, seed: int) -> None:
         """Start the data again, in the order that ``seed`` gives."""
         super().set_seed(seed)
-        self.prompt_source.set_seed(seed)
+        if hasattr(self.prompt_source, "set_seed"):
+            self.prompt_source.set_seed(seed)
+
+    def report_rewards(self, batch: TensorDict) -> None:
+        """Tell the source's ``observe``, if it has one, how a training step's episodes scored."""
+        if hasattr(self.prompt_source, "observe"):
+            rewards = batch["reward"].reshape(-1, self.group_size).tolist()
+            self.prompt_source.observe(values(batch, "row")[:: self.group_size], rewards)
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the data and the count of groups, as JSON values."""
@@ -163,20 +188,26 @@ class ChatEnv(EnvBase):
                 f"This ChatEnv reads states of version {STATE_VERSION}, not "
                 f"{state.get('version')!r}. Use the version of workbench that wrote it."
             )
+        if ("source" in state) != isinstance(self.prompt_source, UserSource):
+            raise ValueError(
+                "Of this env and the one that saved the state, only one has a PromptSource in "
+                "place of a list. Give it the same source, or the same data."
+            )
         self.prompt_source.load_state_dict(state)
         self._groups, self._date = state["groups"], state["date"]
         self._restore_date()
 
     def __repr__(self) -> str:
+        count = len(self.prompts) or "a source's"
         return (
-            f"ChatEnv({len(self.prompts)} prompts, {self.prompts_per_batch} a batch in groups of "
+            f"ChatEnv({count} prompts, {self.prompts_per_batch} a batch in groups of "
             f"{self.group_size}, max_turns={self.max_turns})"
         )
 
     def _reset(self, td: TensorDict | None) -> TensorDict:
         self._bound()
         self._check_settings()
-        fresh = torch.ones(self.prompts_per_batch * self.group_size, dtype=torch.bool)
+        fresh = torch.ones(self._episode_count(), dtype=torch.bool)
         if td is not None and has(td, "_reset"):
             fresh = td["_reset"].flatten()
         # Which of the new prompts each row gets. Rows that keep their episode are ignored later.
@@ -185,7 +216,7 @@ class ChatEnv(EnvBase):
         try:
             drawn = self.prompt_source.next_prompts(int(slots[-1]) + 1)
             rows = [drawn[slot] for slot in slots.tolist()]
-            prompts = self._first_prompts(rows)
+            prompts, rows = self._first_prompts(rows), list(map(own_copy, rows))
         except BaseException:  # A reset that fails or is interrupted skips no prompt.
             self.prompt_source.load_state_dict(before)
             raise
@@ -293,13 +324,19 @@ class ChatEnv(EnvBase):
         if self._opener and self._date:
             self._opener.format.template.now = datetime.fromisoformat(self._date)
 
+    def _episode_count(self) -> int:
+        count = int(self.prompts_per_batch) * int(self.group_size)
+        name = "The number of episodes in a batch, which is the prompts times the group size,"
+        return as_count(count, name, most=MAX_EPISODES)
+
     def _check_settings(self) -> None:
         for name in ("group_size", "prompts_per_batch", "max_turns"):
             as_count(getattr(self, name), name)
         if self.max_total_tokens is not None:
             as_count(self.max_total_tokens, "max_total_tokens")
-        if not isinstance(self.system, str | None):
-            raise TypeError(f"system must be a string, not {self.system!r:.80}.")
+        for name in ("system", "prefill"):
+            if not isinstance(text := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a string, not {text!r:.80}.")
         if self.user is not None:
             try:
                 signature = inspect.signature(self.user)

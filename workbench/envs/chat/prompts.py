@@ -1,11 +1,14 @@
 """A ChatEnv's data rows, and the first prompt that each becomes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import copy, deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message
-from workbench.chat.sources import Row
+from workbench.chat.sources import PromptSource, Row
 from workbench.chat.transcript import Transcript
 
 # More tokens than any template spends on wrapping one message.
@@ -17,7 +20,8 @@ def as_rows(prompts: Iterable[Any]) -> list[Row]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise TypeError(
             f"prompts must be a list of rows, not {prompts!r:.80}. Read a file with "
-            "wb.load_prompts(path), and put a single prompt in a list."
+            "wb.load_prompts(path), and put a single prompt in a list. A PromptSource needs the "
+            "methods next_prompts, state_dict and load_state_dict."
         )
     rows = []
     for index, prompt in enumerate(prompts):
@@ -26,7 +30,10 @@ def as_rows(prompts: Iterable[Any]) -> list[Row]:
         except ValueError as error:
             raise ValueError(f"prompts[{index}]: {error}") from None
     if not rows:
-        raise ValueError("prompts is empty. Give at least one, as in ChatEnv(['What is 2 + 2?']).")
+        raise ValueError(
+            "prompts is empty. Give at least one, as in ChatEnv(['What is 2 + 2?']). An env with "
+            "a PromptSource has no prompts of its own to be evaluated on."
+        )
     return rows
 
 
@@ -39,6 +46,8 @@ def _as_row(prompt: Any) -> Row:
             f"the row has no prompt, only {list(row)}. It needs one of {keys}; "
             "wb.load_prompts(rows, prompt_column=...) reads other names."
         )
+    if not isinstance(row.get("prefill"), str | None):
+        raise ValueError(f"'prefill' must be a string, not {row['prefill']!r:.80}.")
     value: Any = row[key]
     if key == "text":
         if not isinstance(value, str) or not value:
@@ -50,6 +59,13 @@ def _as_row(prompt: Any) -> Row:
             raise ValueError(f"'tokens' must be a list of token ids, not {value!r:.80}.")
         return {**row, "tokens": list(ids)}
     history = History(value, row.get("tools") or ())
+    if len(history) > 1 and history[-1].role == "assistant" != history[-2].role:
+        if row.get("prefill") or history[-1].tool_calls:
+            raise ValueError(
+                "an assistant message at the end is the start of the reply, so it cannot come with "
+                "tool calls or a 'prefill'. Remove it, or write all of it as the row's 'prefill'."
+            )
+        row, history, value = {**row, "prefill": history[-1].text}, history[:-1], None
     if not len(history) or history[-1].role == "assistant":
         raise ValueError(
             "a prompt must end with a message for the model to answer, but this one "
@@ -60,10 +76,54 @@ def _as_row(prompt: Any) -> Row:
     return row if plain else {**row, "messages": history.to_messages(), **tools}
 
 
+def own_copy(row: Row) -> dict[str, Any]:
+    """A deep copy for one episode. A value that cannot be copied, such as a lock, is shared."""
+    own = copy(row) if isinstance(row, dict) else dict(row)
+    for held in (own, getattr(own, "__dict__", {})):  # A loaded row has attributes too.
+        for key, value in list(held.items()):
+            with suppress(Exception):  # An object's own way of refusing can raise anything.
+                held[key] = deepcopy(value)
+    return own
+
+
+@dataclass
+class UserSource:
+    """A user's ``PromptSource``, with its prompts checked and its state under one key."""
+
+    source: PromptSource
+
+    @property
+    def prompts(self) -> Sequence[Row]:
+        """No rows are known in advance."""
+        return ()
+
+    def next_prompts(self, count: int) -> Sequence[Row]:
+        prompts = self.source.next_prompts(count)
+        if not isinstance(prompts, list | tuple) or len(prompts) != count:
+            raise ValueError(
+                f"{type(self.source).__name__}.next_prompts({count}) must return a list of {count} "
+                f"prompts, not {prompts!r:.200}."
+            )
+        return as_rows(prompts)
+
+    def state_dict(self) -> dict[str, Any]:
+        # A state may hold the source's own lists, which would change before a step was undone.
+        return {"source": deepcopy(self.source.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.source.load_state_dict(deepcopy(state["source"]))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("observe", "set_seed"):  # The methods that a source may have.
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+
 def _name(row: Row, rows: Sequence[Row]) -> str:
     return next((f"prompts[{i}]" for i, each in enumerate(rows) if each is row), "A prompt")
 
 
+@dataclass(eq=False)
 class Opener:
     """Turns rows into first prompts, for one model.
 
@@ -73,23 +133,22 @@ class Opener:
         tools: The schemas of the tools on offer. With none, a row may offer its own.
         limit: The most tokens in an episode, and the words for where that limit comes from.
         as_text: Read a lone user message as plain text.
+        prefill: The start of the reply for rows that have none.
     """
 
-    def __init__(
-        self,
-        format: ChatFormat,
-        system: str | None,
-        tools: Sequence[Mapping[str, Any]],
-        limit: tuple[int, str] | None,
-        as_text: bool,
-    ) -> None:
-        self.format, self.system, self.tools = format, system, tools
-        self.limit, self.as_text = limit, as_text
+    format: ChatFormat
+    system: str | None
+    tools: Sequence[Mapping[str, Any]]
+    limit: tuple[int, str] | None
+    as_text: bool
+    prefill: str | None = None
 
     def open(self, row: Row, rows: Sequence[Row]) -> Transcript:
         """The prompt for ``row``. Errors name the row by its place among ``rows``."""
         try:
             prompt = self._open(row)
+            if prefill := self._prefill(row):
+                prompt = self.format.prefilled(prompt, prefill)
         except ValueError as error:
             raise type(error)(f"{_name(row, rows)}: {error}") from error.__cause__
         if self.limit and len(prompt) >= self.limit[0]:
@@ -117,7 +176,7 @@ class Opener:
                 str(row.get("tools")),
                 *((m["role"], len(m.get("tool_calls") or ())) for m in messages),
             )
-            size = len(str(messages or row["text"]).encode(errors="replace"))
+            size = len(f"{messages or row['text']}{self._prefill(row)}".encode(errors="replace"))
             if shape not in overheads:
                 prompt = self.open(row, rows)
                 overheads[shape] = len(prompt.text.encode()) + _WRAPPING
@@ -125,6 +184,9 @@ class Opener:
             elif self.limit and size + overheads[shape] >= self.limit[0]:
                 self.open(row, rows)
         return shapes
+
+    def _prefill(self, row: Row) -> str:
+        return (self.prefill if row.get("prefill") is None else row["prefill"]) or ""
 
     def _open(self, row: Row) -> Transcript:
         codec, text = self.format.codec, row.get("text")

@@ -19,7 +19,10 @@ def lookup(data: Entries, key: Key) -> Any:
         return data.get(key)
     value = data.get(key[0])
     for part in key[1:]:
-        value = value.get(part, None) if is_group(value) else None  # type: ignore[union-attr]
+        if not is_group(value):
+            return None
+        # A tensorclass's own `get` would unpack a column of objects into a list.
+        value = (value if type(value) is TensorDict else dict(value.items())).get(part)  # type: ignore[union-attr]
     return value
 
 
