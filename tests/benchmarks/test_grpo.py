@@ -48,12 +48,15 @@ def measure(benchmark, side, work, job, *overrides, prompts=None, env=(), rounds
     benchmark.extra_info.update(peak_rss_mb=steps[-1]["peak_rss_mb"], steps=steps[1:])
 
 
-@pytest.mark.parametrize("side", ["workbench", "trl"])
+@pytest.mark.parametrize("side", ["workbench", "trl_4", "trl_8", "trl_16"])
 @pytest.mark.parametrize("job", ["short", "long"])
 @pytest.mark.parametrize("malloc", ["stock", "tuned"])
 def test_step(benchmark, malloc, job, side):
+    """TRL's speed depends on the size of its micro-batches, so it gets several."""
     benchmark.group = f"step, {job} job, {malloc} malloc"
-    measure(benchmark, side, "step", job, env=TUNED if malloc == "tuned" else {})
+    side, _, size = side.partition("_")
+    sizes = [f"micro_batch={size}"] if size else []
+    measure(benchmark, side, "step", job, *sizes, env=TUNED if malloc == "tuned" else {})
 
 
 @pytest.mark.parametrize("side", ["workbench", "padded"])
