@@ -40,6 +40,8 @@ from .envs.batched import ParallelEnv as ParallelEnv
 from .envs.batched import SerialEnv as SerialEnv
 from .envs.chat.calculator import calculator as calculator
 from .envs.chat.env import ChatEnv as ChatEnv
+from .envs.chat.mcp import MCPTools as MCPTools
+from .envs.chat.sandbox import PythonTool as PythonTool
 from .envs.check import check_env_specs as check_env_specs
 from .envs.graph.terms import RewardTerm as RewardTerm
 from .envs.graph.transform import Compose as Compose
@@ -116,6 +118,7 @@ from .views.curves import learning_curve as learning_curve
 from .views.dashboard import Dashboard as Dashboard
 from .views.playground import playground as playground
 from .views.tokens import show as show
+from .views.tree import show_tree as show_tree
 from .wrappers.check import check as check
 from .wrappers.sharded import shard as shard
 from .wrappers.transformers import TransformersWrapper as TransformersWrapper
