@@ -41,6 +41,7 @@ from .envs.batched import SerialEnv as SerialEnv
 from .envs.chat.calculator import calculator as calculator
 from .envs.chat.env import ChatEnv as ChatEnv
 from .envs.chat.mcp import MCPTools as MCPTools
+from .envs.chat.mixed import MixedEnv as MixedEnv
 from .envs.chat.sandbox import PythonTool as PythonTool
 from .envs.check import check_env_specs as check_env_specs
 from .envs.graph.terms import RewardTerm as RewardTerm
