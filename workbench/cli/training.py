@@ -12,6 +12,8 @@ from workbench.cli.options import (
     Backend,
     Columns,
     Hardware,
+    _import,
+    _member,
     append_rewards,
     at_least,
 )
@@ -19,6 +21,7 @@ from workbench.cli.resuming import claim, train_and_save
 from workbench.training.settings import Settings
 
 Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
+Credit = Literal["episode", "turn", "tree"]
 
 
 def demo(
@@ -31,10 +34,12 @@ def demo(
     lora: int | None = None,
     lr: float | None = None,
     resume: bool = False,
+    task: Literal["largest", "guess"] = "largest",
+    credit: Credit | None = None,
     hardware: Hardware = Hardware(),
     sampling: Backend = Backend(),
 ) -> None:
-    """Teach a 135M model to pick the largest of four numbers, in a few minutes on a CPU.
+    """Teach a 135M model to do a small task from reward alone, in a few minutes on a CPU.
 
     Args:
         seed: Seeds the order of the questions and the sampling.
@@ -46,28 +51,36 @@ def demo(
         lora: Train adapters of this rank instead of all weights.
         lr: The learning rate.
         resume: Continue the run in --out.
+        task: Pick the largest of four numbers, or find a number from 1 to 7 in three guesses.
+        credit: Which tokens get the credit for a reward. By default 'tree' for the guessing game.
     """
     at_least(1, steps=steps, prompts=prompts)
     sampling.check()
-    settings = Settings(
-        lr=lr if lr is not None or lora else 8e-6,
-        warmup=steps // 6,
-        schedule="linear",
-        decay_steps=steps,
-        minibatches=minibatches,
-        seed=seed,
-    )
+    env: wb.EnvBase
+    own: dict[str, Any]
+    if task == "guess":
+        from workbench.envs.chat.game import GameEnv
+        from workbench.tasks.guess import GuessNumber
+
+        own = {"lr": 1e-5, "warmup": 4, "entropy": 0.05, "entropy_steps": steps}
+        env = GameEnv(GuessNumber, group_size=6, prompts_per_batch=prompts, seed=seed)
+        held_out, tokens, credit = list[Any](range(7)), 1, credit or "tree"
+    else:
+        own = {"lr": 8e-6, "warmup": steps // 6, "schedule": "linear", "decay_steps": steps}
+        largest = wb.largest_number()
+        env = wb.ChatEnv(largest.train, group_size=16, prompts_per_batch=prompts, seed=seed)
+        env = env.append_transform(wb.Reward(largest.correct))
+        held_out, tokens, credit = largest.held_out, 6, credit or "episode"
+    own |= {"lr": lr} if lr is not None or lora else {}
+    settings = Settings(**own, minibatches=minibatches, seed=seed)
     out = claim(out, "demo", resume)
-    task = wb.largest_number()
-    env = wb.ChatEnv(task.train, group_size=16, prompts_per_batch=prompts, seed=seed)
-    policy = hardware.load(DEFAULT_MODEL, max_new_tokens=6, lora=lora, seed=seed)
-    options = {"out": out, "resume": resume, "eval_prompts": task.held_out}
-    rewarded = env.append_transform(wb.Reward(task.correct))
-    _run(policy, rewarded, objective, settings, steps, sampling, **options)
+    policy = hardware.load(DEFAULT_MODEL, max_new_tokens=tokens, lora=lora, seed=seed)
+    options = {"out": out, "resume": resume, "eval_prompts": held_out, "credit": credit}
+    _run(policy, env, objective, settings, steps, sampling, **options)
 
 
 def train(
-    data: Positional[str],
+    data: Positional[str | None] = None,
     model: str = DEFAULT_MODEL,
     reward: str = "answer",
     correct: str | None = None,
@@ -84,18 +97,23 @@ def train(
     eval: str | None = None,
     resume: bool = False,
     tensorboard: bool = False,
+    credit: Credit = "episode",
+    game: str | None = None,
+    max_turns: int = 8,
+    eval_games: int = 100,
+    game_timeout: float = 60.0,
     settings: Settings = Settings(),
     columns: Columns = Columns(),
     hardware: Hardware = Hardware(),
     sampling: Backend = Backend(),
 ) -> None:
-    """Train a model with GRPO on your own prompts.
+    """Train a model with GRPO on your own prompts or game.
 
     Args:
-        data: A file of prompts, or a hub data set. It cycles when it runs out.
+        data: A file of prompts, or a hub data set. It cycles when it runs out. A game needs none.
         model: A hub id or a folder.
         reward: 'answer' compares the reply's final answer with the row's. FILE.py:FUNCTION is a
-            function of your own.
+            function of your own. A game gives its own rewards, to which a function is added.
         correct: What counts as right in the accuracy, if not a reward of 1 or more: 'answer' or
             FILE.py:FUNCTION. It is not trained on.
         steps: The total number of steps, also on resume.
@@ -111,23 +129,45 @@ def train(
         eval: Held-out prompts, for the accuracy before and after.
         resume: Continue the run in --out. Its flags are remembered.
         tensorboard: Also log to tensorboard/ in the run's folder.
+        credit: Which tokens get the credit for a reward.
+        game: FILE.py:CLASS, a game to play. It gets the rows of DATA, if there are any.
+        max_turns: The most replies in one game.
+        eval_games: Held-out seeds to play before and after, for a game with no DATA.
+        game_timeout: Seconds to wait for each call of a game.
     """
     from workbench._base.random_state import seed_globals
 
     at_least(1, steps=steps, prompts=prompts, max_new_tokens=max_new_tokens)
+    at_least(0, eval_games=eval_games)
     at_least(2, group_size=group_size)
     at_least(1, lora=1 if lora is None else lora)
     if not temperature > 0:
         raise ValueError(f"Training needs a --temperature above 0, not {temperature}.")
-    if correct and reward == "answer":
+    if data is None and game is None:
+        raise ValueError("Give DATA, a file of prompts, or --game FILE.py:CLASS.")
+    if correct and reward == "answer" and not game:
         raise ValueError("--reward answer already says what is right. Leave out --correct.")
     sampling.check()
-    rows = columns.load(data, reward, correct)
-    held_out = None if eval is None else columns.load(eval, reward, correct)
-    out = claim(out, Path(data).stem, resume)
+    added = None if game and reward == "answer" else reward
+    rows = None if data is None else columns.load(data, added, correct)
+    held_out: Any = None if eval is None else columns.load(eval, added, correct)
+    out = claim(out, Path(data or "game").stem, resume)
     seed_globals(settings.seed)
-    env = wb.ChatEnv(rows, group_size, prompts, seed=settings.seed, system=system)
-    rewarded = append_rewards(env, reward, correct)
+    shape: dict[str, Any] = {"group_size": group_size, "prompts_per_batch": prompts}
+    shape |= {"seed": settings.seed, "system": system, "prompts": rows}
+    env: wb.EnvBase
+    if game:
+        from workbench.envs.chat.game import GameEnv
+
+        env = GameEnv(_named("--game", game), max_turns=max_turns, timeout=game_timeout, **shape)
+        if data is None and eval is None and eval_games:
+            held_out = range(eval_games)
+    else:
+        env = wb.ChatEnv(**shape)
+    if added:
+        env = append_rewards(env, added, correct)
+    elif correct:
+        env = env.append_transform(wb.Reward(_named("--correct", correct), 0, "correct"))
     callbacks = [wb.TensorBoard()] if tensorboard else []
     policy = hardware.load(
         model,
@@ -139,7 +179,14 @@ def train(
     )
     seed_globals(settings.seed)  # Again: some libraries draw a number when they are imported.
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
-    _run(policy, rewarded, objective, settings, steps, sampling, **options)
+    _run(policy, env, objective, settings, steps, sampling, credit=credit, **options)
+
+
+def _named(flag: str, name: str) -> Any:
+    file, _, member = name.rpartition(":")
+    if not file.endswith(".py") or not (path := Path(file).expanduser()).is_file():
+        raise ValueError(f"{flag} must be FILE.py:NAME with a file that exists, not {name!r}.")
+    return _member(_import(path), path, member)
 
 
 def _run(

@@ -18,6 +18,7 @@ from workbench.chat.policy import ChatPolicy, sampling_with
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
 from workbench.envs.base import EnvBase
+from workbench.envs.chat.game import GameEnv
 from workbench.envs.graph.transformed import TransformedEnv
 from workbench.training import statistics
 
@@ -143,14 +144,16 @@ def evaluate(
 
     Args:
         policy: The policy to ask, or any ``Generator``.
-        env: A ``ChatEnv`` with rewards.
+        env: A ``ChatEnv`` with rewards, or a ``GameEnv``.
         prompts: The held-out rows, which are checked against the env's. By default, the env's own.
+            For a game they are seeds, by default 0 to 99.
         samples: Replies to each prompt, for pass@k.
         temperature: By default 0 (greedy) for one sample, and the policy's own for more.
         seed: Seeds the sampling.
         warn: Warn about prompts that occur in training, and rewards that are not right or wrong.
         like: For a generator that is no ``ChatPolicy``, the policy whose settings it has.
     """
+    env = TransformedEnv(env) if isinstance(env, GameEnv) else env
     if not isinstance(env, TransformedEnv):
         raise ValueError("This env gives no reward. Use env.append_transform(wb.Reward(function)).")
     held_out = env.without_shaping().with_prompts(
@@ -199,12 +202,12 @@ def evaluate(
 
 def _question(row: Any) -> str:
     if row.get("messages") is None:
-        return str(row.get("text") or row["tokens"])
+        return str(row.get("text") or row.get("tokens") or f"The game with seed {row['seed']}")
     return History(row["messages"])[-1].content
 
 
 def _key(row: Any) -> str:
     """What a row asks, apart from its system message, spacing and letter case."""
     said = [m.get("content") for m in row.get("messages") or () if m["role"] != "system"]
-    parts = said or [row.get("text") or row.get("tokens")]
+    parts = said or [row.get("text") or row.get("tokens") or row.get("prompt") or row]
     return json.dumps([" ".join(str(part).casefold().split()) for part in parts])

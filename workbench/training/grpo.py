@@ -54,6 +54,8 @@ class GRPO(Learner):
         row = metrics.of_episodes(sampled)
         batch = self._with_advantages(sampled)
         row["lr"] = self.start_step()
+        if self.settings.entropy_steps:
+            self.loss.entropy = self.settings.entropy_at(self.steps + 1)
         updates: list[dict[str, float]] = []
         for minibatch in self._minibatches(batch):
             with self.clock("backward"):

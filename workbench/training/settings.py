@@ -27,6 +27,8 @@ class Settings:
     """How that divergence is estimated."""
     entropy: float = 0.0
     """The weight of the entropy bonus."""
+    entropy_steps: int | None = None
+    """The step by which the entropy bonus has fallen to 0, in a straight line."""
     importance_cap: float | None = None
     """Correct for a sampler that differs from the trainer, with weights cut off here.
     By default 2 in 16-bit arithmetic, whose rounding is such a difference."""
@@ -51,7 +53,7 @@ class Settings:
         counts = {"passes": 1, "minibatches": 1, "checkpoint_every": 1, "warmup": 0, "max_age": 0}
         counts |= {
             name: 1
-            for name in ("eval_every", "decay_steps", "keep_checkpoints")
+            for name in ("eval_every", "decay_steps", "entropy_steps", "keep_checkpoints")
             if getattr(self, name) is not None
         }
         for name, least in (counts | {"seed": 0}).items():
@@ -78,3 +80,7 @@ class Settings:
             return 1.0
         done = min(1.0, (step - 1 - self.warmup) / (self.decay_steps - self.warmup))
         return 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+
+    def entropy_at(self, step: int) -> float:
+        """The weight of the entropy bonus at ``step``, counted from 1."""
+        return self.entropy * max(0.0, 1 - step / (self.entropy_steps or math.inf))
