@@ -23,7 +23,7 @@ class Learner(ABC):
 
     def __init__(self, policy: Trainable, settings: Settings) -> None:
         self.policy, self.settings = policy, settings
-        adapters = all("lora_" in name for name in self.trained_weights())
+        adapters = any("lora_" in name for name in self.trained_weights())
         self.lr = settings.lr if settings.lr is not None else 1e-4 if adapters else 5e-6
         self.optimizer = torch.optim.AdamW(policy.parameters(), self.lr, weight_decay=0, fused=True)
         self.reference: Scorer | None = None
@@ -43,6 +43,12 @@ class Learner(ABC):
     def apply_gradients(self) -> float:
         """Clip the policy's gradient and take an optimiser step. Returns the gradient's length."""
         weights = self.policy.parameters()
+        stepped = {id(w) for group in self.optimizer.param_groups for w in group["params"]}
+        if not stepped.issuperset(map(id, weights)):
+            raise ValueError(
+                "The model has trainable weights that it lacked when the trainer was made, so the "
+                "optimiser would not update them. Make a new trainer after changing the model."
+            )
         # An unused weight gets a gradient too, or Adam would treat it differently after a resume.
         for weight in weights:
             if weight.grad is None:
