@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,16 +18,19 @@ def exiting_cleanly() -> Iterator[None]:
     The exit status is the shell's usual 128 + the signal's number. A signal that is ignored, or
     has a handler, is left as it is.
     """
-    stopping = False
+    status = 0
 
     def stop(number: int, frame: Any) -> None:
-        nonlocal stopping
-        if not stopping:  # Launchers pass signals on, so one request may arrive several times.
-            stopping = True
-            raise SystemExit(128 + number)
+        nonlocal status
+        if not status:  # Launchers pass signals on, so one request may arrive several times.
+            raise SystemExit(status := 128 + number)
 
     with _handling(stop, lambda handler: handler == signal.SIG_DFL):
-        yield
+        try:
+            yield
+        except SystemExit as stopped:
+            stopped.code = status or stopped.code  # Ray raises it anew, with the status 1.
+            raise
 
 
 @contextmanager
@@ -67,16 +70,31 @@ def uninterrupted(
 
 
 @contextmanager
+def handlers_kept() -> Iterator[None]:
+    """A block after which these signals have the handlers that they had before it."""
+    with ExitStack() as stack:
+        for number, found in _handlers().items():
+            stack.callback(signal.signal, number, found)
+        yield
+
+
+def _handlers() -> dict[int, Any]:
+    """The handlers that could be put back: Python's own, and only from the main thread."""
+    stops = STOPS if threading.current_thread() is threading.main_thread() else ()
+    return {n: found for n in stops if (found := signal.getsignal(n)) is not None}
+
+
+@contextmanager
 def _handling(
     handler: Callable[[int, Any], None],
     replaces: Callable[[Any], bool],
     previous: dict[int, Any] | None = None,
 ) -> Iterator[None]:
-    """Put a handler in place of those that ``replaces`` accepts. Only the main thread has any."""
+    """Put a handler in place of those that ``replaces`` accepts."""
     previous = {} if previous is None else previous
     try:
-        for number in STOPS if threading.current_thread() is threading.main_thread() else ():
-            if replaces(found := signal.getsignal(number)):
+        for number, found in _handlers().items():
+            if replaces(found):
                 previous[number] = found
                 signal.signal(number, handler)
         yield

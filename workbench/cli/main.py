@@ -9,6 +9,7 @@ from typing import Any
 
 import tyro
 
+from workbench._base.terminal import without_escapes
 from workbench.cli import inspection, training, tutorials
 from workbench.cli.resuming import remembering
 
@@ -64,7 +65,8 @@ def _explain(error: Exception) -> None:
             print("Traceback (most recent call last):", file=sys.stderr)
             print("".join(traceback.format_list(theirs)), end="", file=sys.stderr)
     message = error.args[0] if isinstance(error, KeyError) else error
-    print(f"error: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    text = "\n".join([f"error: {message}", *getattr(error, "__notes__", ())])
+    print(without_escapes(text), file=sys.stderr)
 
 
 def _is_ours(frame: traceback.FrameSummary) -> bool:

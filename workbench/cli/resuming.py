@@ -5,6 +5,7 @@ import inspect
 import itertools
 import json
 import os
+import shlex
 import sys
 import time
 from argparse import ArgumentParser
@@ -29,7 +30,7 @@ def remembering(name: str, command: Callable[..., Any], arguments: Sequence[str]
     def call(*args: Any, **kwargs: Any) -> Any:
         flags = signature.bind(*args, **kwargs).arguments
         flags = {key: value for key, value in flags.items() if key not in ("out", "resume")}
-        _command.update(name=name, folder=os.getcwd(), flags=_as_json(flags))
+        _command.update(name=name, flags=_as_json(flags))
         return command(*args, **kwargs)
 
     if "resume" not in signature.parameters:
@@ -57,14 +58,18 @@ def train_and_save(trainer: "wb.Loop", steps: int) -> "wb.Run":
     from workbench.runs import folder
 
     run = trainer.run
-    run.config |= {"command": dict(_command)} if _command else {}
+    if _command and run.path:
+        # The first way to the working folder holds when a whole project is moved or copied.
+        folders = [os.path.relpath(os.getcwd(), run.path.resolve()), os.getcwd()]
+        run.config["command"] = _command | {"folders": folders}
     try:
         return trainer.train(steps)
     except BaseException:
         if run.metrics and run.path and not ranks.rank():
             words = f"Stopped after step {len(run.metrics)}. {folder.describe(run.path)}"
             if _command and run.checkpoint_steps:
-                words += f" To go on: workbench {_command['name']} --resume --out {run.path}"
+                again = ["workbench", _command["name"], "--resume", "--out", str(run.path)]
+                words += f" To go on: {shlex.join(again)}"
             with suppress(OSError):  # After SIGHUP there is no terminal.
                 print(words, file=sys.stderr)
         raise
@@ -104,8 +109,9 @@ def _recorded(name: str, arguments: Sequence[str]) -> Mapping[str, Any]:
         """A file that the run named, as seen from here."""
         if key in ("data", "eval", "model", "teacher", "reward", "correct", "game") and value:
             file = value.rpartition(":")[0] if ".py:" in value else value
-            if not os.path.exists(file) and Path(command["folder"], file).exists():
-                return str(Path(command["folder"], value))
+            for folder in (os.path.realpath(config.parent / each) for each in command["folders"]):
+                if Path(folder, file).exists():
+                    return value if folder == os.getcwd() else str(Path(folder, value))
         return value
 
     return {key: find(key, value) for key, value in command["flags"].items()}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from workbench._base.terminal import without_escapes
 from workbench.cluster.start import check_room
 from workbench.envs.channel import TensorPickler
 
@@ -59,8 +60,9 @@ class Actor:
         ray = self._ray()
         try:
             return pickle.loads(ray.get(call, timeout=timeout))
-        except RayTaskError:
-            raise
+        except RayTaskError as error:  # Ray colours its text, whether or not for a terminal.
+            plain = RayTaskError(self.name, without_escapes(str(error)), error.cause)
+            raise plain.as_instanceof_cause() from None
         except GetTimeoutError:
             raise ActorLostError(
                 f"{self.name} gave no answer in {timeout:g} s. If it is only slow, raise timeout. "

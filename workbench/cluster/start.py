@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 from unittest.mock import patch
 
+from workbench._base.interrupts import handlers_kept
+
 # What the processes of a local Ray inherit. With the first, each takes 127.0.0.1 as its address
 # and listens only there; without it, each finds its address by the route to a public DNS server.
 _PRIVATE = {
@@ -43,7 +45,8 @@ def start_ray(address: str | None = None, **options: Any) -> str:
         return running
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     options = {"logging_level": logging.ERROR} | options
-    with patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+    # Ray's own handler of SIGTERM would replace the caller's, and exit with the status 15.
+    with handlers_kept(), patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
         if address != "local":
             _check_address(address)
             ray.init(address, **options)

@@ -124,16 +124,11 @@ class AsyncGRPOTrainer(GRPOTrainer):
     def _save_ahead(self) -> None:
         """Add the batches under way to the checkpoint, which is whole without them."""
         folder = self.run.path and checkpoints.folder_of(self.run.path, len(self.run.metrics))
-        if (
-            not folder
-            or not folder.is_dir()
-            or not self.max_staleness
-            or (folder / "ahead").exists()
-        ):
+        if not (folder and folder.is_dir() and self.max_staleness) or (folder / "ahead").exists():
             return
         try:
             batches = self.workers.ahead()
-            with owned.publishing(folder / "ahead") as draft:
+            with self._writing(), owned.publishing(folder / "ahead") as draft:
                 for number, batch in enumerate(batches):
                     save_batch(batch, draft / str(number))
         except Exception as error:

@@ -3,7 +3,6 @@
 import base64
 import json
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from workbench.runs import owned
 from workbench.runs.state import Parts, map_leaves, restore, split
 
 FORMAT = 2
+SAVED = "saved.json"
 
 
 def folder_of(run_folder: Path, step: int) -> Path:
@@ -40,18 +40,18 @@ def steps_in(run_folder: Path) -> list[int]:
     return sorted(steps)
 
 
-def save(
-    folder: Path, record: dict[str, Any], state: Any, save_model: Callable[[Path], Any] | None
-) -> None:
+def kept(run_folder: Path) -> dict[str, Any]:
+    """The step of the latest ``checkpoint``, how many to ``keep``, and the ``best`` one."""
+    return files.read_json(run_folder / SAVED) if (run_folder / SAVED).is_file() else {}
+
+
+def save(folder: Path, record: dict[str, Any], state: Any) -> None:
     """Write a checkpoint. Every rank makes this call, and writes its part of sharded tensors."""
     parts = split(state)
 
     def finish() -> None:
         for number, buffer in enumerate(parts.buffers.values()):
             buffer.save(draft / f"buffer-{number}")
-        if save_model:
-            (draft / "model").mkdir()
-            save_model(draft / "model")
         names = sorted(path.name for path in draft.glob("*.safetensors"))
         contents = {"format": FORMAT, "files": names, "buffers": list(parts.buffers)}
         files.write_text(draft / "state.json", json.dumps(contents | record | encode(parts)))

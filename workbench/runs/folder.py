@@ -6,18 +6,18 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from workbench._base import files
 from workbench.distributed import ranks
 from workbench.distributed.ranks import on_first_rank
 from workbench.runs import checkpoints, owned, provenance
-from workbench.runs.run import SAVED, Run
+from workbench.runs.checkpoints import SAVED
+from workbench.runs.run import Run, step_of_model
 
 logger = logging.getLogger("workbench")
 
@@ -56,11 +56,9 @@ def claim(out: str | os.PathLike[str], resume: bool, advice: str = "") -> Path:
 
 def describe(path: Path) -> str:
     """What is saved in a run's folder, as read from the disk."""
-    steps, model = checkpoints.steps_in(path), Run({}, path).saved().get("model")
+    steps, model = checkpoints.steps_in(path), step_of_model(path / "model")
     has = f"a checkpoint of step {steps[-1]}" if steps else "no checkpoint"
-    if model and owned.is_complete(path / "model"):
-        has += f", and the model of step {model}"
-    return f"{path} has {has}."
+    return f"{path} has {has}" + (f", and the model of step {model}." if model else ".")
 
 
 class RunFolder:
@@ -86,7 +84,8 @@ class RunFolder:
 
     def resume(self, state: Any) -> None:
         """Restore the run, and the live objects in ``state``, from the latest checkpoint."""
-        with self._locked():
+        was_locked = on_first_rank((self.path / ".lock").exists)  # A refusal must add no file.
+        with self._locked() if was_locked else nullcontext():
             ranks.on_each_rank(lambda: self._resume(state))
 
     @contextmanager
@@ -110,7 +109,7 @@ class RunFolder:
 
     def is_best(self, figures: Mapping[str, Any] | None) -> bool:
         """Whether the best checkpoint is kept, and an evaluation beats it."""
-        best = on_first_rank(self.run.saved).get("best")
+        best = on_first_rank(checkpoints.kept, self.path).get("best")
         if not figures or not (self._keep_best or best) or math.isnan(score := _score(figures)):
             return False
         return best is None or score > best["score"]
@@ -119,20 +118,19 @@ class RunFolder:
         self, state: Any, config: Mapping[str, Any], figures: Mapping[str, Any] | None = None
     ) -> None:
         """Save the run's last step, and then remove the checkpoints that are not to be kept."""
-        step, saved = len(self.run.metrics), on_first_rank(self.run.saved)
+        step, saved = len(self.run.metrics), on_first_rank(checkpoints.kept, self.path)
         folder = checkpoints.folder_of(self.path, step)
-        keep = self._keep or saved.get("keep", 1)
-        if step != self._checkpointed or not on_first_rank(owned.is_complete, folder):
-            several = keep > 1 or self._keep_best or "best" in saved
-            now = {key: value for key, value in config.items() if key not in provenance.START}
-            record = {"step": step, "config": now}
-            with self._naming_failure("checkpoint"):
-                checkpoints.save(folder, record, state, self._save_model if several else None)
-            self._checkpointed = step
-        saved |= {"checkpoint": step, "keep": keep}
+        saved |= {"checkpoint": step, "keep": self._keep or saved.get("keep", 1)}
         if figures and self.is_best(figures):
             saved["best"] = {"step": step, "score": _score(figures)}
-        on_first_rank(self._remove_others, saved)
+        with self._naming_failure("checkpoint"):
+            if step != self._checkpointed or not on_first_rank(owned.is_complete, folder):
+                now = {key: value for key, value in config.items() if key not in provenance.START}
+                checkpoints.save(folder, {"step": step, "config": now}, state)
+                self._checkpointed = step
+            if saved["keep"] > 1 or saved.get("best", {}).get("step") == step:
+                on_first_rank(self._write_model, folder / "model")
+            on_first_rank(self._remove_others, saved)
 
     def finish(self, checkpoint: Callable[[], None] | None) -> None:
         """Save all that a run has achieved. With no ``checkpoint``, its update was cut off."""
@@ -145,21 +143,21 @@ class RunFolder:
                 checkpoint()
         finally:  # The model is smaller, and may fit where the checkpoint did not.
             with self._naming_failure("model"):
-                on_first_rank(self._write_model, checkpoint is not None)
+                on_first_rank(self._write_last_model, checkpoint is not None)
 
     def _resume(self, state: Any) -> None:
         path, run = self.path, self.run
-        saved, steps = Run.load(path), checkpoints.steps_in(path)
-        step = steps[-1] if steps else 0
-        if (reached := saved.saved().get("checkpoint", 0)) > step and step:
+        self._last_seen = self._end_of_metrics()
+        saved, step = Run.load(path), max(checkpoints.steps_in(path), default=0)
+        if (reached := checkpoints.kept(path).get("checkpoint", 0)) > step > 0:
             raise FileNotFoundError(
                 f"{path} had a checkpoint of step {reached}, but its latest is now of step {step}. "
-                f"Restore the later one, or delete {path / SAVED} to go back to step {step}."
+                f'Restore the later one, or set "checkpoint" to {step} in {SAVED} to go back.'
             )
         if not step and (reached or (path / "model").exists()):
             raise FileNotFoundError(
-                f"The checkpoints of {path} are gone, so resuming would start again and replace "
-                f"the run. Restore checkpoints/, or start a new run from {path / 'model'}."
+                f"{path} has lost its checkpoints, so resuming would start again and replace the "
+                "run. Restore checkpoints/, or start a new run in another folder from its model/."
             )
         record = checkpoints.read_record(checkpoints.folder_of(path, step)) if step else {}
         if len(saved.metrics) < step:
@@ -170,7 +168,7 @@ class RunFolder:
         run.config |= provenance.continued(
             saved.config | record.get("config", {}), run.config, path
         )
-        self._last_seen, self._checkpointed = self._end_of_metrics(), step
+        self._checkpointed = step
         if not step:
             logger.warning(f"{path} has no checkpoint yet, so the run starts at step 1.")
             return
@@ -211,6 +209,8 @@ class RunFolder:
                     "trainer with resume=True to go on from that one's steps."
                 )
         if not self._is_current:
+            for draft in self.path.glob("checkpoints/.step-*.partial"):  # Left by a kill.
+                shutil.rmtree(draft, ignore_errors=True)
             _list_files_of_format_1(self.path)
             self._last_seen = self._end_of_metrics()
             with self._naming_failure("metrics"):
@@ -228,23 +228,26 @@ class RunFolder:
         for step in checkpoints.steps_in(self.path)[: -saved["keep"]]:
             folder = checkpoints.folder_of(self.path, step)
             if step != saved.get("best", {}).get("step") and not folder.is_symlink():
-                owned.remove(folder / "ahead")
-                owned.remove(folder)
-        for draft in self.path.glob("checkpoints/.step-*.partial"):  # Left by a kill.
-            shutil.rmtree(draft, ignore_errors=True)
+                for part in (folder / "ahead", folder / "model", folder):
+                    owned.remove(part)
 
-    def _write_model(self, whole: bool) -> None:
-        step, saved = len(self.run.metrics), self.run.saved()
-        is_earlier = step < saved.get("model", 0) and (self.path / "model").exists()
-        if self._save_model is None or (whole and is_earlier):
-            return
-        folder = self.path / ("model" if whole else "model-cut-off")
-        with owned.publishing(folder) as draft:
-            self._save_model(draft)
-        if whole:
-            files.write_json(self.path / SAVED, saved | {"model": step})
-        else:
+    def _write_last_model(self, whole: bool) -> None:
+        step, folder = len(self.run.metrics), self.path / "model"
+        if whole and (later := step_of_model(folder)) <= step:
+            self._write_model(folder)
+        elif whole:
+            self._write_model(other := checkpoints.folder_of(self.path, step) / "model")
+            logger.warning(f"{folder} is of step {later}, and stays. This step's is {other}.")
+        elif self._save_model:
+            with owned.publishing(folder := self.path / "model-cut-off") as draft:
+                self._save_model(draft)
             logger.warning(f"The update was cut off. {folder} has the weights as it left them.")
+
+    def _write_model(self, folder: Path) -> None:
+        if self._save_model:
+            with owned.publishing(folder) as draft:
+                self._save_model(draft)
+                files.write_json(draft / "step.json", {"step": len(self.run.metrics)})
 
     def _free(self) -> None:
         """Take an empty run out of its folder, so that the same command can be run again."""
@@ -258,12 +261,15 @@ class RunFolder:
     def _naming_failure(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError) as error:
+        except Exception as error:
+            # safetensors and tokenizers pass on the system's errors as errors of other kinds.
+            if not isinstance(error, OSError) and "(os error " not in str(error):
+                raise
             failure = OSError(
                 f"The {what} of step {len(self.run.metrics)} could not be saved in {self.path}: "
-                f"{error}. While this process lives, free some space and call train again."
+                f"{error}. Free some space. If this process lives on, calling train again saves it."
             )
-            failure.errno = error.errno if isinstance(error, OSError) else None
+            failure.errno = getattr(error, "errno", None)
             raise (ranks.shared(failure) if ranks.is_shared(error) else failure) from error
 
 

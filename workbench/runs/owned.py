@@ -16,6 +16,7 @@ from pathlib import Path
 from workbench._base import files
 
 LIST = "SHA256SUMS"
+_CARD = "README.md"  # peft writes a blank model card, which the user may replace or delete.
 
 
 @contextmanager
@@ -47,8 +48,10 @@ def adopt(folder: Path, paths: Iterable[Path]) -> None:
 
 
 def is_complete(folder: Path) -> bool:
-    names = [name for name, _ in _read_list(folder)]
-    return bool(names) and all((folder / name).is_file() for name in names)
+    """Whether all listed files are there. A name that is listed twice is still being replaced."""
+    listed = _read_list(folder)
+    there = {name for name, _ in listed if name == _CARD or (folder / name).is_file()}
+    return 0 < len(there) == len(listed)
 
 
 def has_changed(path: Path) -> bool:
@@ -66,10 +69,11 @@ def verify(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Remove the listed files, and the folders that this leaves empty."""
-    paths = [folder / name for name, _ in _read_list(folder)]
-    for path in [*paths, folder / LIST]:
-        path.unlink(missing_ok=True)
+    """Remove the listed files that nobody has edited, and the folders that this leaves empty."""
+    paths = [folder / name for name in _in_order(_read_list(folder))]
+    for path in [*paths, folder / LIST] if not folder.is_symlink() else ():
+        if path.suffix == ".safetensors" or not has_changed(path):  # Tensors are slow to check.
+            path.unlink(missing_ok=True)
     for parent in [*sorted({path.parent for path in paths}, reverse=True), folder]:
         with suppress(OSError):
             parent.rmdir()
@@ -79,17 +83,21 @@ def _merge(draft: Path, folder: Path) -> None:
     old, new = _read_list(folder), _read_list(draft)
     _write_list(folder, old | new)  # After a kill, a file of either version is known to be ours.
     ours = {name for name in dict(old | new) if (name, _digest(folder / name)) in old | new}
-    # A checkpoint counts as one once it has its state.json, so that file goes last.
-    for name in sorted(dict(new), key=lambda name: name == "state.json"):
+    for name in _in_order(new):
         if name not in ours:
-            if name == "README.md" and (folder / name).exists():
-                continue  # The user's model card stays in its place.
+            if name == _CARD and (folder / name).exists():
+                continue
             _set_aside(folder / name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).replace(folder / name)
     for name in ours - dict(new).keys():
         (folder / name).unlink()
     _write_list(folder, new)
+
+
+def _in_order(entries: set[tuple[str, str | None]]) -> list[str]:
+    """A folder counts as a checkpoint while it has a state.json, so that file comes last."""
+    return sorted(dict(entries), key=lambda name: name == "state.json")
 
 
 def _set_aside(path: Path) -> None:

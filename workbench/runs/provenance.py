@@ -39,17 +39,18 @@ _FREE = {
 _INCIDENTAL = {
     *("self", "prompts", "resources", "use_cache", "dtype", "architectures", "_name_or_path"),
     *("transformers_version", "peft_version", "inference_mode", "task_type", "auto_mapping"),
-    *("base_model_name_or_path", "revision"),
+    *("base_model_name_or_path", "revision", "pad_token_id", "url", "timeout", "retries"),
 }
+_RELOAD = "Load the model again as it was when the run started, and resume with that"
 _MEANING = {
-    "model_digest": "another model. Load the model that it started with, and resume with that",
-    "adapter_digest": "other starting adapters. Load the model as it was at the start, and resume",
-    "frozen_digest": "another model. Load the model that it started with, and resume with that",
+    "model_digest": f"another model. {_RELOAD}",
+    "adapter_digest": f"other starting adapters. {_RELOAD}",
+    "frozen_digest": f"another model. {_RELOAD}",
     "template_digest": "another chat template or other stop ids. Resume with the same tokenizer",
     "data_digest": "other training data. Resume with the prompts that it was last trained on",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
-_helpers: WeakKeyDictionary[TransformersWrapper, str] = WeakKeyDictionary()
+_helpers: WeakKeyDictionary[TransformersWrapper, dict[str, Any]] = WeakKeyDictionary()
 
 
 def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -61,16 +62,25 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
     # The run's own latest weights will do in place of its first, unless a reference needs those.
     is_own = new.get("trained_digest", 0) == old.get("trained_digest") and not new["has_reference"]
     keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
+    # A new release of transformers may spell the same model's settings in another way.
+    upgraded = len({each.get("versions", {}).get("transformers") for each in (old, new)}) > 1
+    unsure = [key for key in keys if key.endswith("#") or (upgraded and key.startswith("model."))]
     for key in sorted(keys, key=lambda key: key not in _MEANING):
-        if key.endswith(":code"):
-            logger.warning(f"The code of {key[:-5]} has changed since {path} was last trained.")
-        elif key in _MEANING and not (is_own and key in START):
-            raise ValueError(f"The run in {path} was made with {_MEANING[key]}.")
-        elif key not in _MEANING:
-            raise ValueError(
-                f"The run in {path} has {key}={old[key]}, not {new[key]}. Resume with the same "
-                f"settings, or start a new run from {path / 'model'}."
-            )
+        if key in unsure or (is_own and key in START):
+            continue
+        if meaning := _MEANING.get(key.rpartition(".")[2]):
+            whose = f" in {key.rpartition('.')[0]}" * ("." in key)
+            raise ValueError(f"The run in {path} was made{whose} with {meaning}.")
+        raise ValueError(
+            f"The run in {path} has {key}={old[key]}, not {new[key]}. Resume with the same "
+            f"settings, or start a new run from {path / 'model'}."
+        )
+    if unsure:
+        logger.warning(
+            f"Since {path} was last trained, these have changed: "
+            f"{', '.join(key.removesuffix('#') for key in unsure)}. The run goes on with them as "
+            "they are now. If that changes what is learned, put them back or start a new run."
+        )
     if new.get("adapter_digest") and new["has_reference"] and "adapter_digest" not in old:
         logger.warning(
             f"{path} does not record which adapters it started from. The KL term is now measured "
@@ -122,7 +132,9 @@ def details_of_policy(policy: TransformersWrapper) -> dict[str, Any]:
     adapters = [config.to_dict() for config in getattr(model, "peft_config", {}).values()]
     details = settings_of(model=model.config.to_dict(), adapters=adapters)
     sample = torch.cat([ranks.whole(w).flatten()[::61].float() for w in policy.parameters()])
-    return details | {"input_mode": policy.input_mode, "trained_digest": _digest([sample])}
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    mark = rows_digest([names, _digest([sample])])  # A checkpoint knows the weights by name.
+    return details | {"input_mode": policy.input_mode, "trained_digest": mark}
 
 
 def of_env(env: EnvBase) -> dict[str, Any]:
@@ -145,43 +157,50 @@ def settings_of(**things: Any) -> dict[str, Any]:
 
     An object's settings are the attributes that its constructor's parameters name, so a new
     parameter is recorded, and compared on resuming, without being listed anywhere.
+
+    The user's own code and objects may hold a counter or an API key as well as settings. So they
+    are recorded as digests, under names that end in ``#``, and a change gets only a warning.
     """
-    return dict(pair for name, thing in things.items() for pair in _settings(thing, name))
+    pairs = (pair for name, thing in things.items() for pair in _settings(thing, name, False))
+    return {key: value for key, value in pairs if "." in key or value != "given"}
 
 
-def _settings(thing: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _settings(thing: Any, name: str, theirs: bool) -> Iterator[tuple[str, Any]]:
     parts: Mapping[Any, Any] = {}
+    value: Any = "given"  # All that is recorded of an object itself, as opposed to None.
+    ours: list[str] | None = None  # Which of an object's parts are settings of workbench.
     if isinstance(thing, str | int | float | None):
-        yield name, thing
-    elif isinstance(thing, TransformersWrapper):  # A reference or a teacher, which stands still.
-        if thing not in _helpers:
-            _helpers[thing] = _digest(thing.model.parameters())
-        yield f"{name}.weights", _helpers[thing]
+        value = thing
     elif isinstance(thing, set | frozenset):
-        yield name, sorted(map(str, thing))
+        value = sorted(map(str, thing))
+    elif isinstance(thing, TransformersWrapper):  # A reference or a teacher, which stands still.
+        parts = _helpers[thing] = _helpers.get(thing) or of_start(thing)
     elif isinstance(thing, Mapping | list | tuple):
         if len(thing) <= 200:  # Anything longer is data.
             parts = thing if isinstance(thing, Mapping) else dict(enumerate(thing))
     elif isinstance(thing, partial):
-        parts = {"function": thing.func, **dict(enumerate(thing.args)), **thing.keywords}
+        parts, ours = {"function": thing.func, **dict(enumerate(thing.args)), **thing.keywords}, []
     elif inspect.isroutine(thing) or inspect.isclass(thing):
-        with suppress(OSError, TypeError):  # A renamed function is the same, so only code counts.
-            if not str(thing.__module__).startswith("workbench."):
-                yield f"{name}:code", rows_digest([inspect.getsource(thing)])[:16]
-    elif not _restores_itself(thing):
+        with suppress(OSError, TypeError):
+            if not _is_ours(thing):
+                yield f"{name}.code#", rows_digest([inspect.getsource(thing)])[:16]
+    else:
         makers = [vars(cls).get("__init__") for cls in type(thing).__mro__]
-        keys = [k for f in makers if inspect.isfunction(f) for k in inspect.signature(f).parameters]
-        names = {*getattr(thing, "__dict__", ()), *dir(type(thing))} - _INCIDENTAL
-        parts = {key: getattr(thing, key, None) for key in keys if key in names}
+        keys = {f: inspect.signature(f).parameters for f in makers if inspect.isfunction(f)}
+        ours = [key for maker in keys if _is_ours(maker) for key in keys[maker]]
+        # An object that restores its own state may hold there what its constructor was given.
+        restores = not _is_ours(getattr(type(thing), "state_dict", _is_ours))
+        names = ours if restores else [key for each in keys.values() for key in each]
+        parts = {key: getattr(thing, key, None) for key in names if key in dir(thing)}
+    yield (f"{name}#", rows_digest([value])[:16]) if theirs else (name, value)
     for key, part in parts.items() if name.count(".") < 5 else ():
         if key not in _INCIDENTAL and isinstance(key, str | int):
-            yield from _settings(part, f"{name}.{key}")
+            is_theirs = theirs or (ours is not None and key not in ours)
+            yield from _settings(part, f"{name}.{key}", is_theirs)
 
 
-def _restores_itself(thing: Any) -> bool:
-    """Whether a user's class has its own state, which may hold what its constructor was given."""
-    own = getattr(type(thing), "state_dict", None)
-    return own is not None and not own.__module__.startswith("workbench.")
+def _is_ours(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("workbench.")
 
 
 def _adapters(model: Any) -> str | None:
@@ -211,5 +230,5 @@ def rows_digest(rows: Iterable[Any]) -> str:
 
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(json.dumps(row, default=plain).encode())
+        digest.update(json.dumps(row, default=plain, skipkeys=True).encode())
     return digest.hexdigest()

@@ -10,11 +10,10 @@ from tensordict import TensorDict
 from workbench._base import files
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
-from workbench.runs import checkpoints
+from workbench.runs import checkpoints, owned
 from workbench.runs.diagnosis import Diagnosis, diagnose
 
 FORMAT = 2
-SAVED = "saved.json"
 # A run with no folder keeps the episodes of its first step and of this many last steps.
 KEPT_IN_MEMORY = 16
 
@@ -72,19 +71,20 @@ class Run:
         """The steps that have a checkpoint."""
         return checkpoints.steps_in(self.path) if self.path else []
 
-    def saved(self) -> dict[str, Any]:
-        """The steps of the latest ``checkpoint``, of the ``model`` and of the ``best`` one."""
-        there = self.path is not None and (self.path / SAVED).is_file()
-        return files.read_json(self.path / SAVED) if self.path and there else {}
+    @property
+    def best_step(self) -> int | None:
+        """With ``keep_best``, the step whose evaluation was the best."""
+        return checkpoints.kept(self.path).get("best", {}).get("step") if self.path else None
 
     def model_folder(self, step: int | Literal["best"]) -> Path:
         """Where the model of a kept checkpoint is, for ``from_pretrained`` or ``--model``."""
-        saved, path = self.saved(), self.path or Path()
-        found = {n: checkpoints.folder_of(path, n) / "model" for n in self.checkpoint_steps}
-        found |= {saved["model"]: path / "model"} if "model" in saved else {}
-        found = {n: folder for n, folder in found.items() if folder.is_dir()}
-        number = saved.get("best", {}).get("step") if step == "best" else step
-        if number not in found:
+        path = self.path
+        kept = (
+            [checkpoints.folder_of(path, n) for n in self.checkpoint_steps] + [path] if path else []
+        )
+        found = {n: each / "model" for each in kept if (n := step_of_model(each / "model"))}
+        number = self.best_step if step == "best" else step
+        if number is None or number not in found:
             raise KeyError(
                 f"This run has models for the steps {sorted(found)}, and none for {step!r}. Train "
                 "with keep_checkpoints or keep_best to keep more."
@@ -148,6 +148,12 @@ class Run:
     def _rollout_folder(self, step: int) -> Path:
         assert self.path is not None
         return self.path / "rollouts" / f"step-{step:06d}"
+
+
+def step_of_model(folder: Path) -> int:
+    """The step whose whole model is in a folder, or 0 if that is not known."""
+    known = owned.is_complete(folder) and (folder / "step.json").is_file()
+    return files.read_json(folder / "step.json")["step"] if known else 0
 
 
 def save_batch(batch: TensorDict, folder: Path) -> None:

@@ -126,17 +126,17 @@ class Loop:
         self.source, self.algorithm, self.callbacks = source, algorithm, list(callbacks)
         self.checkpoint_every = as_count(checkpoint_every, "checkpoint_every")
         self.eval_every = None if eval_every is None else as_count(eval_every, "eval_every")
+        keep = None if keep_checkpoints is None else as_count(keep_checkpoints, "keep_checkpoints")
         self._measure, self._keep_batches, self._clock = evaluate, keep_batches, clock
         self._update_was_cut_off = False
         self._describe = config if callable(config) else lambda: config or {}
         self.run, self._folder = Run(self._describe()), None
         if out is not None:
             checkpoints.encode(split(self._state()))  # What cannot be saved is refused now.
-            resume = resume and on_first_rank((Path(out).expanduser() / "config.json").exists)
+            resume = resume and on_first_rank(Path(out).expanduser().is_dir)
             self.run.path = path = on_first_rank(folder.claim, out, resume)
-            keep = keep_checkpoints and as_count(keep_checkpoints, "keep_checkpoints")
             self._folder = folder.RunFolder(self.run, path, save_model, keep, keep_best)
-            if resume:
+            if resume and on_first_rank((path / "config.json").exists):
                 self._folder.resume(self._state())
 
     def step(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from workbench._base.arguments import as_count
 from workbench.distributed.ranks import on_first_rank
 from workbench.runs import folder, provenance
 from workbench.runs.run import Run
@@ -64,7 +65,7 @@ class PolicyLoop(Loop):
             on_first_rank(folder.claim, out, resume, again)
         shard(policy)
         self.source, self.algorithm, self._warnings = source, make_algorithm(), Warnings()
-        self._start = None if out is None else provenance.of_start(policy)
+        start = {} if out is None else provenance.of_start(policy)
         super().__init__(
             source,
             self.algorithm,
@@ -72,7 +73,7 @@ class PolicyLoop(Loop):
             resume,
             self.settings.checkpoint_every,
             [self._warnings, *callbacks],
-            config=self._record_of_run,
+            config=lambda: self.describe() | start | self.identify(),
             evaluate=evaluate,
             eval_every=self.settings.eval_every,
             save_model=lambda path: self.policy.save(path),
@@ -81,6 +82,12 @@ class PolicyLoop(Loop):
             keep_batches=keep_batches,
             clock=self.algorithm.clock,
         )
+        if policy.version and not self.run.metrics:
+            logger.warning(
+                f"A new run begins from a policy that has been trained for {policy.version} steps. "
+                "To continue the earlier run, give it out= and resume=True, or call train again on "
+                "its trainer. To start afresh, load the model again."
+            )
 
     def describe(self) -> dict[str, Any]:
         """The settings as they are now, for ``run.config``."""
@@ -103,7 +110,7 @@ class PolicyLoop(Loop):
 
     def train(self, steps: int, progress: bool = True) -> Run:
         last = self.settings.decay_steps
-        if self.settings.schedule != "constant" and isinstance(steps, int) and steps > last:
+        if self.settings.schedule != "constant" and last and as_count(steps, "steps") > last:
             logger.warning(
                 f"The learning rate is 0 after decay_steps={last}, so steps {last + 1} to {steps} "
                 "change nothing. Start a new run with a larger decay_steps (--decay-steps)."
@@ -116,9 +123,6 @@ class PolicyLoop(Loop):
                 held.close()
         on_first_rank(self._warnings, run)  # The last evaluation may show a fault.
         return run
-
-    def _record_of_run(self) -> dict[str, Any]:
-        return self.describe() | ({} if self._start is None else self._start | self.identify())
 
 
 def _check(policy: TransformersWrapper) -> None:

@@ -16,15 +16,8 @@ from workbench.views.run import SHARES, TITLES, flat, values_of
 _Source = Run | str | os.PathLike[str]
 # Runs that differ only in these are repeats of one experiment.
 _INCIDENTAL = (
-    "seed",
-    "format",
-    "versions",
-    "device",
-    "threads",
-    "token_budget",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "keep_best",
+    *("seed", "format", "versions", "device", "threads", "token_budget"),
+    *("checkpoint_every", "keep_checkpoints", "keep_best"),
 )
 _NOTE = "Lines are means over seeds. Bands and brackets go from the lowest seed to the highest."
 
@@ -73,12 +66,12 @@ def compare(
     known = sorted({key for run in every for row in run.metrics for key in row} | {"accuracy"})
     if unknown := [key for key in keys if key not in known]:
         raise ValueError(f"No run has the metric {unknown[0]!r}. Choose from {known}.")
-    differing = [key for key in _differing([flat(run.config) for run in every]) if key != "seed"]
+    differing = [key for key in _differing([_settings(run) for run in every]) if key != "seed"]
     rows, main = [], "reward" if "reward" in known else keys[0]
     for name, group in named.items():
         row = {"experiment": name, "seeds": ", ".join(str(run.config.get("seed")) for run in group)}
         for key in differing:
-            row[key] = ", ".join(dict.fromkeys(_short(flat(run.config).get(key)) for run in group))
+            row[key] = ", ".join(dict.fromkeys(_short(_settings(run).get(key)) for run in group))
         rewards = [list(values_of(run, main).values())[-5:] for run in group]
         row[f"{main}, last 5 steps"] = _spread([fmean(last) for last in rewards if last], ".3g")
         for when in ("before", "after"):
@@ -100,10 +93,15 @@ def _load(runs: Any) -> list[Run]:
     return loaded
 
 
+def _settings(run: Run, leave_out: Sequence[str] = ()) -> dict[str, Any]:
+    settings, done = {k: v for k, v in run.config.items() if k not in leave_out}, len(run.metrics)
+    return flat(settings) | {"stopped at": done if done < run.config.get("steps", 0) else None}
+
+
 def _differing(settings: list[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for one in settings for key in one)
     differ = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
-    # Only a run with a folder has digests, so a missing one is no difference.
+    # Only a run with a folder has digests of its weights, so a missing one is no difference.
     return [
         key
         for key in differ
@@ -112,7 +110,7 @@ def _differing(settings: list[dict[str, Any]]) -> list[str]:
 
 
 def _by_settings(runs: list[Run]) -> dict[str, list[Run]]:
-    settings = [flat({k: v for k, v in run.config.items() if k not in _INCIDENTAL}) for run in runs]
+    settings = [_settings(run, leave_out=_INCIDENTAL) for run in runs]
     keys = _differing(settings)
     groups: dict[tuple[str, int], list[Run]] = {}
     labels: dict[str, str] = {}
