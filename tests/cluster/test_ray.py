@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -203,10 +204,18 @@ def test_a_reward_error_is_raised_with_its_cause_and_training_can_go_on(workers,
     trainer = trainer_on(workers, out=tmp_path, max_staleness=0)
     trainer.train(1, progress=False)
     (orders / "raise").touch()
-    with pytest.raises(wb.TransformError, match=r"(?s)in obeying.*the judge fell over"):
+    with pytest.raises(wb.TransformError, match=r"(?s)in obeying.*the judge fell over") as told:
         trainer.train(3, progress=False)
+    assert "\x1b" not in "".join(traceback.format_exception(told.value))
     assert trainer.run.checkpoint_steps == [1]
     assert_each_group_once(trainer.train(3, progress=False))
+
+
+def test_max_staleness_may_be_changed_between_steps(workers):
+    trainer = trainer_on(workers, max_staleness=0, importance_cap=2.0)
+    trainer.train(2, progress=False)
+    trainer.max_staleness = 1
+    assert [row["staleness"] for row in trainer.train(4, progress=False).metrics] == [0, 0, 0, 1]
 
 
 def test_an_interrupt_between_sampling_and_training_skips_no_group(workers, monkeypatch):

@@ -4,6 +4,8 @@ import inspect
 import json
 import random
 import signal
+from collections import Counter, defaultdict, namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -223,6 +225,106 @@ def test_a_resumed_run_must_have_the_recorded_settings(tmp_path):
     start(out=tmp_path, config={"noise": 2}).train(1, progress=False)
     with pytest.raises(ValueError, match="noise=2, not 3"):
         start(out=tmp_path, resume=True, config={"noise": 3})
+
+
+@pytest.mark.parametrize("change", [{"model": "big"}, {"lr": 3}])
+def test_no_key_of_ones_own_config_is_exempt(tmp_path, change):
+    start(out=tmp_path, config={"model": "small"}).train(1, progress=False)
+    with pytest.raises(ValueError, match=r"model=small, not big|lr=None, not 3"):
+        start(out=tmp_path, resume=True, config={"model": "small"} | change)
+    with pytest.raises(ValueError, match="Rename that key"):
+        start(config={"format": "chat"})
+
+
+def test_a_callback_draws_no_number_from_the_run():
+    assert_unbroken(start(callbacks=[lambda run: (torch.rand(1), random.random())]))
+
+
+class Temperature:
+    """A weight that is a plain tensor, and an algorithm that knows when it is whole."""
+
+    in_mid_update, shape = False, ()
+
+    def __init__(self):
+        self.weight = torch.zeros(1, 1, requires_grad=True)
+        self.optimizer = torch.optim.SGD([self.weight], 0.25)
+
+    def update(self, batch):
+        self.optimizer.zero_grad()
+        (torch.ones(1, 1) @ self.weight - 1).square().sum().backward()
+        self.optimizer.step()
+        return {"loss": torch.full(self.shape, 1 - self.weight.item())}
+
+    def state_dict(self):
+        return {"weight": self.weight, "optimizer": self.optimizer}
+
+    def load_state_dict(self, state):
+        assert state["weight"] is self.weight
+
+
+@pytest.mark.parametrize(
+    "mode", [nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_a_plain_tensor_learns_in_any_mode_and_after_a_resume(tmp_path, mode):
+    for steps in (2, 4.0):
+        loop = wb.Loop(int, Temperature(), tmp_path, resume=True)
+        with mode():
+            loop.train(steps, progress=False)
+    assert [row["loss"] for row in loop.run.metrics] == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
+
+
+def test_an_update_whose_metrics_are_refused_is_not_saved_as_the_step_before(tmp_path):
+    loop = wb.Loop(int, Temperature(), tmp_path, checkpoint_every=2)
+    loop.callbacks = [lambda run: len(run.metrics) == 3 and setattr(loop.algorithm, "shape", [2])]
+    with pytest.raises(TypeError, match="update must return"):
+        loop.train(5, progress=False)
+    assert loop.run.checkpoint_steps == [2]
+
+
+def test_figures_are_checked_and_replace_no_metric(tmp_path):
+    def evaluate():
+        return {"loss": np.float32(9), "each": torch.ones(2), "note": "fine"}
+
+    wb.Loop(int, Temperature(), tmp_path, evaluate=evaluate, eval_every=1).train(1, progress=False)
+    run = wb.Run.load(tmp_path)
+    assert run.metrics == [{"step": 1, "loss": 0.5, "eval/loss": 9}]
+    assert run.summary["after"] == {"loss": 9, "each": [1, 1], "note": "fine"}
+    with pytest.raises(TypeError, match="evaluate must return a dict"):
+        wb.Loop(int, Temperature(), evaluate=lambda: 0.5).train(1, progress=False)
+    run = wb.Loop(int, Temperature(), evaluate=lambda: {"gap": None}).train(1, progress=False)
+    assert repr(run) == "Run(1 steps, before None, after None)"
+
+
+def test_compare_plots_what_a_run_of_ones_own_has():
+    run = wb.Loop(int, Temperature(), evaluate=lambda: {"gap": 1}).train(2, progress=False)
+    figure = wb.compare([run], display=False).figure
+    assert [axes.get_title("left") for axes in figure.axes] == ["loss", "gap"]
+
+
+def test_containers_keep_their_kinds_and_a_new_module_is_refused(tmp_path):
+    def state(n):
+        pair = namedtuple("Pair", "x y")(n, 2)
+        return {"counts": Counter(a=n), "sums": defaultdict(int, b=n), "pair": pair}
+
+    wb.Loop(int, Holder(state(3)), tmp_path).train(1, progress=False)
+    got = wb.Loop(int, Holder(state(1)), tmp_path, resume=True).algorithm.state
+    assert (got["counts"].total(), got["sums"]["b"], got["sums"]["c"], got["pair"].x) == (
+        3,
+        3,
+        0,
+        3,
+    )
+    with pytest.raises(ValueError, match="has no 'critic'"):
+        wb.Loop(int, Holder(state(1) | {"critic": nn.Linear(1, 1)}), tmp_path, resume=True)
+    with pytest.raises(TypeError, match="keys that read alike"):
+        wb.Loop(int, Holder({1: torch.ones(1), "1": torch.zeros(1)}), tmp_path / "other")
+
+
+def test_a_batch_that_cannot_be_kept_is_refused_before_the_update():
+    loop = wb.Loop(int, Temperature(), keep_batches=True)
+    with pytest.raises(TypeError, match="keep_batches needs a flat TensorDict"):
+        loop.step()
+    assert loop.algorithm.weight == 0
 
 
 class Naive:

@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+from dataclasses import replace
 from functools import cache
 from unittest.mock import Mock
 
@@ -155,6 +156,15 @@ def test_evaluating_changes_no_sample():
     watched = start(eval_prompts=HELD_OUT, eval_every=1)
     watched.train(5, progress=False)
     assert torch.equal(weights(watched.policy), unbroken()[1])
+
+
+@pytest.mark.filterwarnings("ignore:The reward is not just")
+def test_replaced_settings_take_effect(tmp_path):
+    seen = []
+    trainer = make_trainer(out=tmp_path, eval_prompts=HELD_OUT)
+    trainer.callbacks.append(lambda run: seen.append(run.checkpoint_steps))
+    trainer.settings = replace(trainer.settings, eval_every=1, checkpoint_every=1)
+    assert "accuracy" in trainer.train(1, progress=False).metrics[0] and seen == [[1]]
 
 
 def test_lora_resumes_whatever_its_adapters_started_as(tmp_path):

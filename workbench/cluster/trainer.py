@@ -103,6 +103,13 @@ class AsyncGRPOTrainer(GRPOTrainer):
         self._save_ahead()
         return run
 
+    def step(self) -> dict[str, Any]:
+        """Take one step, with the present ``workers`` and ``max_staleness``."""
+        if self.source.workers is not self.workers:
+            self.source.workers, self.source.env = self.workers, self.workers.env
+        self.source.terms["max_staleness"] = self.max_staleness
+        return super().step()
+
     def describe(self) -> dict[str, Any]:
         own = {"workers": self.workers.count, "max_staleness": self.max_staleness}
         return super().describe() | own

@@ -29,11 +29,12 @@ logger = logging.getLogger("workbench")
 
 # These describe the weights that a run began with, so they are recorded once.
 START = ("model_digest", "adapter_digest")
-# All that is recorded must be the same on resuming, except these, which change no result.
+_LOOPS = ("format", "steps", "command")  # These are added to the config that a loop is given.
+# All that a trainer records must be the same on resuming, except these, which change no result.
 _FREE = {
-    *("format", "steps", "model", "versions", "device", "threads", "ranks", "path", "sampler"),
+    *(*_LOOPS, "model", "versions", "device", "threads", "ranks", "path", "sampler"),
     *("token_budget", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best"),
-    *("workers", "command", "details", "trained_digest"),
+    *("workers", "details", "trained_digest"),
 }
 # Nor do these, among the settings of a model, its adapters, an env or a transform.
 _INCIDENTAL = {
@@ -41,6 +42,8 @@ _INCIDENTAL = {
     *("transformers_version", "peft_version", "inference_mode", "task_type", "auto_mapping"),
     *("base_model_name_or_path", "revision", "pad_token_id", "url", "timeout", "retries"),
 }
+# What a run that does not record one of these settings was made with.
+_UNRECORDED = {"credit": "episode", "branch": None}
 _RELOAD = "Load the model again as it was when the run started, and resume with that"
 _MEANING = {
     "model_digest": f"another model. {_RELOAD}",
@@ -55,15 +58,16 @@ _helpers: WeakKeyDictionary[TransformersWrapper, dict[str, Any]] = WeakKeyDictio
 
 def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Raise unless ``now`` continues the run that ``saved`` describes. Returns its ``START``."""
-    old, new = (
-        json.loads(json.dumps(files.finite({**each, **each.get("details", {})})))
-        for each in (saved, now)
-    )
+    old, new = (json.loads(json.dumps(files.finite(dict(each)))) for each in (saved, now))
+    if "template_digest" in new:  # A trainer's record, to which each release may add.
+        old, new = _UNRECORDED | old | old.get("details", {}), new | new["details"]
+        keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
+    else:
+        keys = [key for key in new | old if key not in _LOOPS and old.get(key) != new.get(key)]
     # The run's own latest weights will do in place of its first, unless a reference needs those.
     is_own = new.get("trained_digest", 0) == old.get("trained_digest") and not new["has_reference"]
-    keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
     # A new release of transformers may spell the same model's settings in another way.
-    upgraded = len({each.get("versions", {}).get("transformers") for each in (old, new)}) > 1
+    upgraded = old.get("versions") != new.get("versions")
     unsure = [key for key in keys if key.endswith("#") or (upgraded and key.startswith("model."))]
     for key in sorted(keys, key=lambda key: key not in _MEANING):
         if key in unsure or (is_own and key in START):
@@ -72,8 +76,8 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
             whose = f" in {key.rpartition('.')[0]}" * ("." in key)
             raise ValueError(f"The run in {path} was made{whose} with {meaning}.")
         raise ValueError(
-            f"The run in {path} has {key}={old[key]}, not {new[key]}. Resume with the same "
-            f"settings, or start a new run from {path / 'model'}."
+            f"The run in {path} has {key}={old.get(key)}, not {new.get(key)}. Resume with the "
+            f"same settings, or start a new run from {path / 'model'}."
         )
     if unsure:
         logger.warning(

@@ -132,7 +132,8 @@ class Run:
         for when in ("before", "after"):
             if score := self.summary.get(when):
                 name, value = next(iter(score.items()))
-                parts.append(f"{when} " + format(value, ".1%" if name == "accuracy" else ".3g"))
+                style = "" if value is None else ".1%" if name == "accuracy" else ".3g"
+                parts.append(f"{when} {value:{style}}")
         return f"Run({', '.join(parts + ([str(self.path)] if self.path else []))})"
 
     def _repr_html_(self) -> str:

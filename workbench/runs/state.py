@@ -5,6 +5,7 @@ objects: parameters, ``torch.Generator``, replay buffers, and anything ``Statefu
 module or an optimiser. Live objects are restored in place.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -64,6 +65,8 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -
         return map_leaves(function, value, f"{path}/{quote(str(key), '')}".removeprefix("/"))
 
     if isinstance(tree, dict):
+        if len(set(map(str, tree))) < len(tree):
+            raise TypeError(f"The state at {path!r} has keys that read alike. Rename one of them.")
         return {key: below(key, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         items = [below(index, value) for index, value in enumerate(tree)]
@@ -74,10 +77,18 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -
 def restore(live: Any, saved: Any) -> Any:
     """Put saved values into the live objects at the same places, and return the whole state."""
     if isinstance(live, dict) and isinstance(saved, dict):
-        return {key: restore(live.get(key), value) for key, value in saved.items()}
+        for key in live.keys() - saved.keys():
+            if isinstance(live[key], nn.Module | nn.Parameter | torch.optim.Optimizer):
+                raise ValueError(f"The checkpoint has no {key!r}. Resume with the same parts.")
+        restored = copy.copy(live)  # It may be a Counter or a defaultdict.
+        restored.clear()
+        for key, value in saved.items():
+            restored[key] = restore(live.get(key), value)
+        return restored
     if isinstance(live, list | tuple) and isinstance(saved, list | tuple):
-        return type(saved)([*map(restore, live, saved), *saved[len(live) :]])
-    if isinstance(live, nn.Parameter):
+        items = [*map(restore, live, saved), *saved[len(live) :]]
+        return getattr(live, "_make", type(saved))(items)  # A named tuple has _make.
+    if isinstance(live, nn.Parameter) or (isinstance(live, Tensor) and live.requires_grad):
         if live.shape != saved.shape:
             raise ValueError(f"a weight has the shape {[*live.shape]}, not {[*saved.shape]}")
         live.detach().copy_(saved)

@@ -1,6 +1,7 @@
 """The one training loop. An algorithm is a source of batches and an update."""
 
 import copy
+import json
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import torch
+from tensordict import TensorDictBase
 from tqdm.auto import tqdm
 
 from workbench._base import random_state
@@ -130,7 +133,9 @@ class Loop:
         self._measure, self._keep_batches, self._clock = evaluate, keep_batches, clock
         self._update_was_cut_off = False
         self._describe = config if callable(config) else lambda: config or {}
-        self.run, self._folder = Run(self._describe()), None
+        if "format" in (settings := self._describe()):
+            raise ValueError('"format" is the run folder\'s version. Rename that key of config.')
+        self.run, self._folder = Run(settings), None
         if out is not None:
             checkpoints.encode(split(self._state()))  # What cannot be saved is refused now.
             resume = resume and on_first_rank(Path(out).expanduser().is_dir)
@@ -148,15 +153,22 @@ class Loop:
             )
         row = {"step": len(self.run.metrics) + 1}
         clock = self._clock or Clock()
-        with self._writing(), self._undone_if_it_fails():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            self._writing(),
+            self._undone_if_it_fails(),
+        ):
             clock.restart()
             with clock("sample"):
                 batch = self.source(row["step"])
+            if self._keep_batches and not (isinstance(batch, TensorDictBase) and batch.ndim == 1):
+                raise TypeError(f"keep_batches needs a flat TensorDict, not {batch!r:.60}.")
             with uninterrupted(_STOPPING):
-                row |= self._update(batch)
+                row |= _as_numbers(self._update(batch), "update")
                 try:
                     if isinstance(self.source, _FollowsUpdates):
-                        row |= self.source.after_update()
+                        row |= _as_numbers(self.source.after_update() or {}, "after_update")
                 finally:  # The step is whole, even if the source has lost its sampler.
                     self._record(row | clock.read() if self._clock else row, batch)
         return self.run.metrics[-1]
@@ -167,8 +179,10 @@ class Loop:
         On Ctrl-C, SIGTERM, SIGHUP or an error, the run's folder keeps the metrics, the model and a
         checkpoint of the last whole step, and the attribute ``run`` has the run so far.
         """
-        run = self.run
-        run.config["steps"] = as_count(steps, "steps, the run's total,", max(len(run.metrics), 1))
+        run, least = self.run, max(len(self.run.metrics), 1)
+        if not (isinstance(steps, float) and steps >= least):  # Such as 1e3, or infinity.
+            steps = as_count(steps, "steps, the run's total,", least)
+        run.config["steps"] = steps
         quiet = not progress or ranks.rank() > 0
         with (
             exiting_cleanly(),
@@ -185,7 +199,8 @@ class Loop:
                 row, figures = self.step(), None
                 if self.eval_every and row["step"] % self.eval_every == 0:
                     figures = self._evaluate()
-                    row |= list((figures or {}).items())[:1]
+                    for name, value in list((figures or {}).items())[:1]:
+                        row[f"eval/{name}" if name in row else name] = value
                     on_first_rank(run.write)
                 is_best = figures and self._folder and self._folder.is_best(figures)
                 if is_best or row["step"] % self.checkpoint_every == 0:
@@ -198,15 +213,17 @@ class Loop:
                 run.summary["after"] = self._evaluate()
         return run
 
-    def _update(self, batch: Any) -> dict[str, Any]:
+    def _update(self, batch: Any) -> Mapping[str, Any]:
         algorithm = self.algorithm
         self._update_was_cut_off = True  # Until the step has been recorded.
         try:
-            return _as_numbers(algorithm.update(batch))
+            return algorithm.update(batch)
         except BaseException:
             if isinstance(algorithm, _KnowsIfWhole):
                 self._update_was_cut_off = algorithm.in_mid_update
             raise
+        finally:
+            torch.clear_autocast_cache()  # In the caller's autocast, it holds the old weights.
 
     def _record(self, row: dict[str, Any], batch: Any) -> None:
         """The step counts from here on, even if the disk has no room for it."""
@@ -221,11 +238,17 @@ class Loop:
 
     def _evaluate(self) -> Any:
         with random_state.preserved():
-            return on_first_rank(self._measure) if self._measure else None
+            figures = on_first_rank(self._measure) if self._measure else None
+        if figures is None:
+            return None
+        first = dict(list(figures.items())[:1]) if isinstance(figures, Mapping) else figures
+        numbers = _as_numbers(first, "evaluate")  # The others may be anything that JSON holds.
+        return json.loads(json.dumps({**figures, **numbers}, default=lambda each: each.tolist()))
 
     def _call_back(self) -> None:
-        for callback in self.callbacks:
-            callback(self.run)
+        with random_state.preserved():
+            for callback in self.callbacks:
+                callback(self.run)
 
     @contextmanager
     def _undone_if_it_fails(self) -> Iterator[None]:
@@ -305,7 +328,7 @@ class Loop:
             restore(self._state() | {"algorithm": None}, position)
 
 
-def _as_numbers(metrics: Any) -> dict[str, Any]:
+def _as_numbers(metrics: Any, method: str) -> dict[str, Any]:
     try:
         return {
             str(name): int(value) if isinstance(value, Integral) else value if value is None
@@ -315,6 +338,6 @@ def _as_numbers(metrics: Any) -> dict[str, Any]:
         }  # fmt: skip
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise TypeError(
-            f'update must return a dict of single numbers, such as {{"loss": 0.5}}, not '
+            f'{method} must return a dict of single numbers, such as {{"loss": 0.5}}, not '
             f"{metrics!r:.200}."
         ) from None

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from numbers import Real
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from workbench._base.arguments import as_count
 from workbench.distributed.ranks import on_first_rank
 from workbench.runs import folder, provenance
 from workbench.runs.run import Run
@@ -102,6 +102,8 @@ class PolicyLoop(Loop):
 
     def step(self) -> dict[str, Any]:
         """Take one step, and return its metrics."""
+        settings = self.settings  # They may have been replaced since the last step.
+        self.eval_every, self.checkpoint_every = settings.eval_every, settings.checkpoint_every
         if self._between_steps is None:  # One step's memory serves the next, until train ends.
             self._between_steps = ExitStack()
             self._between_steps.enter_context(self.policy.reusing_activations())
@@ -109,8 +111,8 @@ class PolicyLoop(Loop):
         return super().step()
 
     def train(self, steps: int, progress: bool = True) -> Run:
-        last = self.settings.decay_steps
-        if self.settings.schedule != "constant" and last and as_count(steps, "steps") > last:
+        last = self.settings.decay_steps or 0
+        if self.settings.schedule != "constant" and isinstance(steps, Real) and steps > last:
             logger.warning(
                 f"The learning rate is 0 after decay_steps={last}, so steps {last + 1} to {steps} "
                 "change nothing. Start a new run with a larger decay_steps (--decay-steps)."

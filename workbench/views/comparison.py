@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter
 from workbench.runs.run import Run
 from workbench.views.curves import INK, PALETTE, Plot, image, literal, panel
 from workbench.views.page import View, table, visible
-from workbench.views.run import SHARES, TITLES, flat, values_of
+from workbench.views.run import SHARES, TITLES, flat, panels, values_of
 
 _Source = Run | str | os.PathLike[str]
 # Runs that differ only in these are repeats of one experiment.
@@ -19,6 +19,7 @@ _INCIDENTAL = (
     *("seed", "format", "versions", "device", "threads", "token_budget"),
     *("checkpoint_every", "keep_checkpoints", "keep_best"),
 )
+_USUAL = ("reward", "entropy", "response_tokens")
 _NOTE = "Lines are means over seeds. Bands and brackets go from the lowest seed to the highest."
 
 
@@ -38,7 +39,7 @@ class Comparison(View):
 
 def compare(
     runs: Iterable[_Source] | Mapping[str, _Source | Iterable[_Source]],
-    metrics: str | Sequence[str] = ("reward", "entropy", "response_tokens"),
+    metrics: str | Sequence[str] = _USUAL,
     *,
     display: bool = True,
 ) -> Comparison:
@@ -63,7 +64,10 @@ def compare(
     if not named or not keys:
         raise ValueError("There is nothing to compare. Give at least one run and one metric.")
     every = [run for group in named.values() for run in group]
-    known = sorted({key for run in every for row in run.metrics for key in row} | {"accuracy"})
+    rows_seen = [row for run in every for row in (*run.metrics, *map(_first, run.summary.values()))]
+    known = sorted({key for row in rows_seen for key in row} | {"accuracy"})
+    if metrics is _USUAL and not set(keys) <= set(known):
+        keys = list(panels(every[0]))[:3] or keys
     if unknown := [key for key in keys if key not in known]:
         raise ValueError(f"No run has the metric {unknown[0]!r}. Choose from {known}.")
     differing = [key for key in _differing([_settings(run) for run in every]) if key != "seed"]
@@ -75,7 +79,7 @@ def compare(
         rewards = [list(values_of(run, main).values())[-5:] for run in group]
         row[f"{main}, last 5 steps"] = _spread([fmean(last) for last in rewards if last], ".3g")
         for when in ("before", "after"):
-            for key in dict.fromkeys(k for r in every for k in list(r.summary[when] or ())[:1]):
+            for key in dict.fromkeys(k for r in every for k in _first(r.summary[when])):
                 scores = [r.summary[when][key] for r in group if key in (r.summary[when] or ())]
                 row[f"{key} {when}"] = _spread(scores, ".1%" if key in SHARES else ".3g")
         rows.append(row)
@@ -93,9 +97,13 @@ def _load(runs: Any) -> list[Run]:
     return loaded
 
 
+def _first(figures: Mapping[str, Any] | None) -> list[str]:
+    return list(figures or ())[:1]
+
+
 def _settings(run: Run, leave_out: Sequence[str] = ()) -> dict[str, Any]:
     settings, done = {k: v for k, v in run.config.items() if k not in leave_out}, len(run.metrics)
-    return flat(settings) | {"stopped at": done if done < run.config.get("steps", 0) else None}
+    return flat(settings) | {"stopped at": done if done < (run.config.get("steps") or 0) else None}
 
 
 def _differing(settings: list[dict[str, Any]]) -> list[str]:
