@@ -41,6 +41,7 @@ _INCIDENTAL = {
     *("self", "prompts", "resources", "use_cache", "dtype", "architectures", "_name_or_path"),
     *("transformers_version", "peft_version", "inference_mode", "task_type", "auto_mapping"),
     *("base_model_name_or_path", "revision", "pad_token_id", "url", "timeout", "retries"),
+    *("in_keys", "out_keys", "root_keys", "inverse_keys"),
 }
 # What a run that does not record one of these settings was made with.
 _UNRECORDED = {"credit": "episode", "branch": None}
