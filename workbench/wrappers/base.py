@@ -24,12 +24,21 @@ def refuse_truncation(options: dict[str, Any]) -> None:
         )
 
 
+def refuse_encoder(config: dict[str, Any]) -> None:
+    if config.get("is_encoder_decoder"):
+        raise ValueError(
+            f"A {config.get('model_type')} model is an encoder-decoder, which is not supported. "
+            "Use a causal (decoder-only) language model."
+        )
+
+
 class Wrapper(ChatPolicy):
     """A policy around a transformers model, whose stop ids and context length it takes."""
 
     def __init__(self, model: Any, tokenizer: Any, seed: int | None, **options: Any) -> None:
         refuse_truncation(options)
         model = causal_lm(model)
+        refuse_encoder(model.config.to_dict())
         config = model.config.get_text_config()
         if not isinstance(tokenizer, ChatFormat):
             ids: list[int] = []

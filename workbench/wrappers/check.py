@@ -36,9 +36,11 @@ def check(model: TransformersWrapper | str | os.PathLike[str], **options: Any) -
             "check takes a hub id or a folder, with options to load it, or a TransformersWrapper "
             f"with none. It got a {type(model).__name__} and the options {list(options)}."
         )
-    return Report(
-        [*check_format(policy.format), check_vocabulary(policy), _path(policy), _gap(policy)]
-    )
+    findings = [*check_format(policy.format), check_vocabulary(policy)]
+    try:
+        return Report([*findings, _path(policy), _gap(policy)])
+    except (ValueError, FloatingPointError) as error:  # The model has changed since it was wrapped.
+        return Report([*findings, Finding("log-probs", "fail", str(error))])
 
 
 def check_vocabulary(policy: TransformersWrapper) -> Finding:
@@ -70,19 +72,18 @@ def _gap(original: TransformersWrapper) -> Finding:
     room = min(24, (policy.context_length or 48) // 2)
     texts = ["Once upon a time, there was", "Once upon a time, there was", "Once upon a hill"]
     prompts = [torch.tensor(policy.tokenizer.encode(text)[:room]) % words for text in texts]
-    try:
-        samples = policy.sample(prompts, [room] * len(prompts))
-    except FloatingPointError as error:
-        return Finding("log-probs", "fail", str(error))
+    samples = policy.sample(prompts, [room] * len(prompts))
     rows = [torch.cat([p, sample.tokens]) for p, sample in zip(prompts, samples, strict=True)]
     masks = [torch.arange(len(row)) >= len(p) for row, p in zip(rows, prompts, strict=True)]
-    scored = torch.cat(policy.log_probs(rows, masks)).cpu()[torch.cat(masks)]
-    gap = float((scored - torch.cat([sample.log_probs for sample in samples])).abs().max())
+    with policy.auditing(2 * room) as gaps:
+        scored = torch.cat(policy.log_probs(rows, masks)).cpu()[torch.cat(masks)]
+    gap = max([float((scored - torch.cat([s.log_probs for s in samples])).abs().max()), *gaps])
 
-    detail = f"Sampling and training differ by at most {gap:.1e} at temperature 0.7."
+    detail = f"Sampling, training and the model's own forward differ by at most {gap:.1e}."
     if gap <= 1e-3:
         return Finding("log-probs", "ok", detail)
-    rounded = policy.autocast or any(w.element_size() < 4 for w in policy.model.parameters())
+    rounded = policy.autocast or torch.is_autocast_enabled(policy.device.type)
+    rounded = rounded or any(w.element_size() < 4 for w in policy.model.parameters())
     if rounded and gap <= 1:
         return Finding("log-probs", "note", f"{detail} That is 16-bit rounding; float32 has none.")
     return Finding("log-probs", "fail", f"{detail} Try dtype='float32' and path='padded'.")

@@ -1,16 +1,18 @@
 """Loading and saving checkpoints, and choosing a device and a precision for them."""
 
 import os
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from workbench._base.arguments import as_count
-from workbench.wrappers.view import causal_lm
+from workbench.distributed.sync import causal_lm
+from workbench.wrappers import adapters
+from workbench.wrappers.base import refuse_encoder
 
 
 def pick_device() -> torch.device:
@@ -32,7 +34,7 @@ def as_device(device: str | torch.device) -> torch.device:
         return torch.zeros(1, device=device).nonzero().device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(
-            f"The device {str(device)!r} cannot be used ({_brief(error)}). "
+            f"The device {str(device)!r} cannot be used ({brief(error)}). "
             "Leave the device out to get the best one that this machine has."
         ) from None
 
@@ -47,19 +49,40 @@ def as_dtype(dtype: str | torch.dtype) -> torch.dtype:
 def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     """The model and the tokenizer for a hub id or a folder."""
     name = os.path.expanduser(name)
-    if not Path(name).is_dir() and (os.path.isabs(name) or name.startswith(".")):
+    if not Path(name).is_dir() and _is_path(name):
         raise FileNotFoundError(f"There is no model folder {name}. Give a folder or a hub id.")
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, **options
-        )
-        shared = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only")
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, **{key: options[key] for key in shared if key in options}
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    if Path(name, "state.json").is_file() and not Path(name, "config.json").is_file():
         raise ValueError(
-            f"The model {name!r} cannot be loaded: {_brief(error)}\nGive the hub id of a "
+            f"{name} is a checkpoint, for resuming, and not a model. A run's latest model is in "
+            "RUN/model, and wb.Run.load(RUN).model_folder(step) finds that of a kept checkpoint."
+        )
+    shared = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only")
+    hub = {key: options[key] for key in shared if key in options}
+    base = name
+    try:
+        if adapter := adapters.stored_config(name, hub):
+            base = adapter["base_model_name_or_path"] or "."
+            options["revision"] = adapter.get("revision")
+            if _is_path(base) and not Path(base, "config.json").is_file():
+                raise FileNotFoundError("There is no such model folder.")
+        else:
+            refuse_encoder(PreTrainedConfig.get_config_dict(name, **hub)[0])
+        model, report = AutoModelForCausalLM.from_pretrained(
+            base, dtype=dtype, output_loading_info=True, **options
+        )
+        base = name
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+        if adapter:
+            model = adapters.load(model, name, hub)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if base != name:
+            raise ValueError(
+                f"{name} holds adapters, and their base model {base!r} cannot be loaded: "
+                f"{brief(error)}\nIf it has moved, set base_model_name_or_path in "
+                f"{Path(name, 'adapter_config.json')} to its new folder."
+            ) from error
+        raise ValueError(
+            f"The model {name!r} cannot be loaded: {brief(error)}\nGive the hub id of a "
             "causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder "
             "that holds a saved model and its tokenizer."
         ) from error
@@ -69,7 +92,7 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tu
             "all), so they would be random. Use a complete causal language model."
         )
     for key, weight in model.named_parameters():
-        if "lora_" in key:  # transformers loads saved adapters frozen.
+        if "lora_" in key:  # transformers freezes adapters that lie beside their base.
             weight.requires_grad_()
     return model, tokenizer
 
@@ -77,18 +100,14 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tu
 def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
     """The model with new adapters, from a rank or a ``peft.LoraConfig``."""
     if getattr(model, "peft_config", None):
-        raise ValueError("This model has adapters already, and they are trained. Leave lora out.")
-    try:
-        import peft
-    except ImportError:
-        raise ImportError("LoRA needs peft. Install it with: pip install peft") from None
-    if isinstance(lora, int):
-        rank = as_count(int(lora), "The LoRA rank")
-        lora = peft.LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear")
+        raise ValueError(
+            "This model has adapters already. Leave lora out to train them further. For new ones "
+            "on top, load it with peft, call merge_and_unload(), and then get_peft_model."
+        )
     with torch.random.fork_rng(devices=[], enabled=seed is not None):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-        return peft.get_peft_model(model, lora)
+        return adapters.import_peft().get_peft_model(model, adapters.as_config(lora))
 
 
 def save(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
@@ -101,11 +120,17 @@ def save(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
         ids = ("bos_token_id", "eos_token_id", "pad_token_id")
         inner.generation_config = GenerationConfig(**{key: getattr(settings, key) for key in ids})
     try:
-        model.save_pretrained(folder)
+        adapters.save(model, folder)
     finally:
         inner.generation_config = settings
     tokenizer.save_pretrained(folder)
 
 
-def _brief(error: BaseException) -> str:
-    return textwrap.shorten(str(error), 240)
+def brief(error: BaseException) -> str:
+    """The start of a library's message, without its terminal escape codes."""
+    return textwrap.shorten(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", str(error)), 240)
+
+
+def _is_path(name: str) -> bool:
+    """Whether a name could not be a hub id."""
+    return os.path.isabs(name) or name.startswith(".") or name.count("/") > 1

@@ -8,18 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from workbench.distributed.sync import causal_lm
 from workbench.wrappers.head import from_logits
+from workbench.wrappers.live import evaluating
 from workbench.wrappers.replies import Replies
-from workbench.wrappers.view import causal_lm, view
+from workbench.wrappers.view import view
 
 
 class PaddedModel:
-    """A view of a model that scores and samples padded batches. Pads are known by length."""
+    """Scores and samples padded batches, on a view or on the model itself.
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = view(causal_lm(model))
-        self.device = self.model.get_input_embeddings().weight.device
-        self._takes = inspect.signature(self.model.forward).parameters
+    Pads are known by length.
+    """
+
+    def __init__(self, model: nn.Module, viewed: bool = True) -> None:
+        self.model: Any = view(model._modules.get("_orig_mod") or model) if viewed else model
+        self.device = causal_lm(model).get_input_embeddings().weight.device
+        self._takes = inspect.signature(type(causal_lm(model)).forward).parameters
 
     def score(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor], temperature: float, entropy: bool
@@ -29,6 +34,9 @@ class PaddedModel:
         logits = self._logits([row[:-1] for row in tokens])[mask]
         rows = torch.arange(len(logits), device=self.device)
         return from_logits(logits, rows, ids[:, 1:][mask], temperature, entropy), mask.numel()
+
+    def opening_logits(self, tokens: Tensor) -> Tensor:
+        return self._logits([tokens])[0]
 
     def decode(self, prompts: Sequence[Tensor], replies: Replies, rows: list[int]) -> int:
         """Sample ``rows`` with left padding and the model's cache; return the tokens computed."""
@@ -41,7 +49,8 @@ class PaddedModel:
         while live := [i for i, row in enumerate(rows) if replies.remaining(row)]:
             if "position_ids" in self._takes:
                 options["position_ids"] = (attended.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            output = self.model(input_ids=ids, attention_mask=attended, **options)
+            with evaluating(self.model):
+                output = self.model(input_ids=ids, attention_mask=attended, **options)
             options[name] = getattr(output, name)
             replies.draw([rows[i] for i in live], output.logits[live, -1])
             ids = torch.tensor([replies.tokens[row][-1:] for row in rows], device=self.device)
@@ -61,9 +70,9 @@ class PaddedModel:
     def _logits(self, tokens: Sequence[Tensor]) -> Tensor:
         # Pads on the right come after every real token, so they can change nothing.
         attended = self._pad([torch.ones_like(row) for row in tokens])
-        return self.model(
-            input_ids=self._pad(tokens), attention_mask=attended, use_cache=False, return_dict=True
-        ).logits
+        options = {"attention_mask": attended, "use_cache": False, "return_dict": True}
+        with evaluating(self.model):
+            return self.model(input_ids=self._pad(tokens), **options).logits
 
     def _pad(self, rows: Sequence[Tensor], side: str = "right") -> Tensor:
         return pad_sequence(list(rows), batch_first=True, padding_side=side).to(self.device)

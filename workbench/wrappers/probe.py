@@ -1,8 +1,10 @@
 """Finds out how a model can be run exactly, by trying each way against a plain forward pass."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,14 +12,18 @@ from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
 from workbench.chat.interfaces import Sampling
+from workbench.distributed.sync import causal_lm
+from workbench.wrappers import adapters, live
 from workbench.wrappers.padded import PaddedModel
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree.decoding import TreeDecoder
 from workbench.wrappers.tree.model import TreeModel
-from workbench.wrappers.view import causal_lm, view
+
+logger = logging.getLogger("workbench")
 
 _Decode = Callable[[list[Tensor], Replies], int]
 _Score = Callable[[list[Tensor], list[Tensor], float, bool], tuple[Tensor, int]]
+_FAILURES = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, StopIteration)
 
 
 @dataclass(frozen=True)
@@ -28,41 +34,58 @@ class Route:
     reason: str | None = None  # Why the tree would be wrong.
     linear_head: bool = False
     cached: bool = True  # Whether padded sampling can use the model's own cache.
+    viewed: bool = True  # False for hooks that tell the model's own modules from a view's.
 
 
-def choose_route(model: nn.Module, try_tree: bool = True) -> Route:
+def choose_route(model: nn.Module, path: str) -> Route:
     """The fastest way that agrees with a plain forward pass. Raises if there is none."""
-    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
-        raise ValueError("Prompt and prefix tuning add tokens that have no ids. Use LoRA instead.")
-    reason = None
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        if try_tree:
+    adapters.check(model)
+    name, reason = type(causal_lm(model)).__name__, None
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        torch.autocast(next(model.parameters()).device.type, enabled=False),
+    ):
+        if path != "padded":
             try:
-                return _try_tree(model)
+                return _try_tree(model, insist=path == "tree")
             except NotImplementedError as error:
                 reason = str(error)
-            except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, KeyError):
+            except _FAILURES:
                 reason = "its attention cannot be replaced"
-        padded = PaddedModel(model)
-        try:
-            _compare(model, partial(padded.decode, rows=[0, 1]), padded.score)
-            return Route("padded", reason)
-        except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, StopIteration):
-            pass  # Sampling without the cache is the last resort, and raises for a real fault.
-        try:
-            _compare(model, partial(padded.decode_uncached, rows=[0, 1]), padded.score)
-        except NotImplementedError as error:
-            raise ValueError(
-                f"{type(causal_lm(model)).__name__} cannot be trained: {error}. Its attention is "
-                "not causal, or it stays random in evaluation mode. Use a causal language model."
-            ) from None
-        return Route("padded", reason, cached=False)
+            notice = f"{name} cannot use the prefix tree: {reason}."
+            if path == "tree":
+                raise ValueError(f"{notice} Use path='auto'.")
+        for viewed, cached in product((True, False), repeat=2):
+            padded = PaddedModel(model, viewed)
+            decode = padded.decode if cached else padded.decode_uncached
+            try:
+                _compare(model, partial(decode, rows=[0, 1]), padded.score)
+            except _FAILURES as error:
+                fault = error
+                continue
+            if reason is not None:
+                logger.warning(f"{notice} Using the slower padded path.")
+            return Route("padded", reason, cached=cached, viewed=viewed)
+    if not isinstance(fault, NotImplementedError):
+        raise fault
+    raise ValueError(
+        f"{name} cannot be trained: {fault}. Its attention or a hook on it is not causal, or it "
+        "stays random in evaluation mode. Use a causal language model, without such hooks."
+    )
 
 
-def _try_tree(model: nn.Module) -> Route:
+def _try_tree(model: nn.Module, insist: bool) -> Route:
     if getattr(causal_lm(model).config.get_text_config(), "attn_temperature_tuning", False):
         raise NotImplementedError("it scales attention by a token's index, not by its position")
-    linear_head = _inspect_branches(TreeModel(model))
+    # The tree runs the trunk and the head apart, so a hook around either would not see its input.
+    trunk = causal_lm(model).get_decoder()
+    around = [m for m in model.modules() if trunk in m.modules() and "_orig_mod" not in m._modules]
+    hooked = live.is_hooked(*around)
+    if hooked and not insist:
+        raise NotImplementedError("a hook or a forward of your own surrounds its layers")
+    linear_head = _inspect_branches(TreeModel(model)) and not hooked
     decoder = TreeDecoder(model, linear_head=linear_head, token_budget=64, cache_tokens=64)
     _compare(model, decoder.decode, TreeModel(model, linear_head=linear_head).score)
     return Route("tree", linear_head=linear_head)
@@ -91,8 +114,7 @@ def _inspect_branches(model: TreeModel) -> bool:
 
 
 def _compare(model: nn.Module, decode: _Decode, score: _Score) -> None:
-    plain = view(causal_lm(model))
-    prompts = _prompts(plain)
+    prompts = _prompts(model)
     replies = Replies([3, 2], frozenset(), Sampling(1.0, torch.Generator().manual_seed(0)))
     decode(prompts, replies)
     samples = replies.samples()
@@ -100,11 +122,10 @@ def _compare(model: nn.Module, decode: _Decode, score: _Score) -> None:
     masks = [torch.arange(len(row)) >= len(p) for row, p in zip(rows, prompts, strict=True)]
     wanted, size = [], 0.0
     for row, mask in zip(rows, masks, strict=True):
-        ids = row[None].to(plain.get_input_embeddings().weight.device)
-        logits = plain(input_ids=ids, use_cache=False, return_dict=True).logits[0, :-1].cpu()
+        logits = live.plain_logits(model, row)[:-1].cpu()
         wanted.append(logits.float().log_softmax(-1).gather(1, row[1:, None])[mask[1:], 0])
         size = max(size, float(logits.nan_to_num(neginf=0.0).abs().max()))
-    exact = all(weight.dtype in (torch.float32, torch.float64) for weight in plain.parameters())
+    exact = all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
     tolerance = min(1e-3, 2e-5 + 1e-4 * size) if exact else 0.05 * (1 + size)
     sampled = torch.cat([sample.log_probs for sample in samples])
     scored = score(rows, masks, 1.0, False)[0][:, 0].cpu()

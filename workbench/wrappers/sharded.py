@@ -3,7 +3,6 @@
 import torch
 
 from workbench.distributed import ranks
-from workbench.distributed.shards import Shards
 from workbench.wrappers.transformers import TransformersWrapper
 
 
@@ -19,5 +18,5 @@ def shard(policy: TransformersWrapper, device: str | None = None) -> Transformer
             a time. By default it stays on its kind of device.
     """
     if ranks.count() > 1 and policy._shards is None:
-        policy._shards = Shards(policy, torch.device(device or policy.device).type)
+        policy._shard(torch.device(device or policy.device).type)
     return policy

@@ -99,13 +99,13 @@ def test_reading_back_saves_arithmetic_until_the_outermost_block_ends():
 
 @pytest.mark.parametrize("behind_old_rows", [False, True])
 def test_a_model_that_sampled_differently_shows_in_the_gap_and_not_in_the_gradient(
-    reinforce, behind_old_rows
+    reinforce, behind_old_rows, monkeypatch
 ):
     loss = reinforce(tiny_policy(token_budget=150))
     old = sample(loss.policy, system="!")  # These sort first, and fill the first micro-batch.
     loss.policy.version += 1
-    layer = loss.policy.model.model.layers[0].post_attention_layernorm
-    with layer.register_forward_hook(lambda module, inputs, out: out * 1.3):
+    with monkeypatch.context() as patch:  # A change that no look at the model can find.
+        patch.setattr(torch.nn.functional, "silu", torch.tanh)
         batch = sample(loss.policy, system="~")
     batch = torch.cat([old, batch]) if behind_old_rows else batch
     assert assert_plain_gradient(loss, batch)["logprob_gap"] > 0.05

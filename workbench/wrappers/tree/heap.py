@@ -18,9 +18,14 @@ def hold() -> UntypedStorage | None:
     """
     if platform.libc_ver()[0] != "glibc":
         return None
+    import resource  # Windows has none.
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    if set(limits) != {resource.RLIM_INFINITY}:  # The reserve would count toward the limit.
+        return None
     room = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3, 16 << 30)
     try:
         UntypedStorage(_PIECE + (1 << 20), device="cpu")
         return [UntypedStorage(_PIECE, device="cpu") for _ in range(room // _PIECE + 1)][-1]
-    except RuntimeError:  # The address space has a limit.
+    except RuntimeError:  # The system does not overcommit memory.
         return None

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
-from workbench.wrappers import head
+from workbench.distributed.sync import causal_lm
+from workbench.wrappers import head, live
 from workbench.wrappers.tree import attention, kernels, shortcuts
-from workbench.wrappers.view import causal_lm, view
+from workbench.wrappers.view import view
+
+OPENING = 64  # The most tokens for which `opening_logits` works.
 
 
 class TreeModel:
@@ -110,6 +113,7 @@ class TreeModel:
                 self.model.get_decoder(), [tokens[row][:-1] for row in nodes], nodes.values()
             )
         hidden = self.hidden(tree, 0, len(tree))
+        self._opening = hidden.detach()[self._tensor(nodes[0][:OPENING])]
         hidden = hidden.index_select(0, needed)
         layer = self.model.get_output_embeddings()
         if (
@@ -117,9 +121,7 @@ class TreeModel:
             and not entropy
             and type(layer) is nn.Linear
             and layer.bias is None
-            and "forward" not in layer.__dict__
-            and not (layer._forward_hooks or layer._forward_pre_hooks)
-            and not (layer._backward_hooks or layer._backward_pre_hooks)
+            and not live.is_hooked(layer)
             and layer.weight.dtype == hidden.dtype == torch.float32
             and not torch.is_autocast_enabled(self.device.type)
         ):
@@ -129,6 +131,10 @@ class TreeModel:
             words = self._config.vocab_size
             scores = head.chunked(self.logits, words, hidden, rows, targets, temperature, entropy)
         return scores, len(tree)
+
+    def opening_logits(self, tokens: Tensor) -> Tensor:
+        """The logits for ``tokens``, which begin the first row that ``score`` was given."""
+        return self.logits(self._opening[: len(tokens)])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)

@@ -24,7 +24,8 @@ class Tape:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.thread = threading.get_ident()  # Only this thread writes and reads.
-        self.weights: Tensor | None = None  # The fingerprint of the weights that were sampled.
+        self.stamp: object = None  # Of the model that was sampled.
+        self.holders = 0  # The blocks that keep this tape.
         self._stores: dict[str, Tensor] = {}
         self._heap = heap.hold()
         self.begin(PrefixTree())
@@ -48,7 +49,7 @@ class Tape:
     def expect(self, tree: PrefixTree, start: int, stop: int) -> None:
         """Say which nodes the next pass is of."""
         if tree is not self._tree:  # An earlier session goes on, so two trees would get mixed.
-            self.weights = None
+            self.stamp = None
         self._span = start, stop
 
     def _write(self, name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

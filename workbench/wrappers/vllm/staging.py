@@ -6,7 +6,6 @@ process and at any degree of parallelism, and a push that breaks off leaves the 
 
 import os
 import tempfile
-import textwrap
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.core_model_loading import revert_weight_conversion
 
 from workbench.distributed import sync
+from workbench.wrappers.loading import brief
 
 
 def load_skeleton(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -30,7 +30,7 @@ def load_skeleton(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[A
             skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=remote)
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"The model {name!r} cannot be loaded: {textwrap.shorten(str(error), 240)}\nGive the "
+            f"The model {name!r} cannot be loaded: {brief(error)}\nGive the "
             "hub id or the folder of a causal language model. For LoRA, give its base, and sync."
         ) from error
     with suppress(OSError):  # It may have none.

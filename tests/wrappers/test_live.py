@@ -1,0 +1,207 @@
+"""Whatever is done to a model after it is wrapped, the policy follows its own forward."""
+
+import gc
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from statistics import fmean
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+
+import workbench as wb
+from tests.tiny import WORDS, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
+from tests.training.setups import make_env, make_trainer
+from tests.wrappers.test_families import assert_plain, branching_prompts
+from tests.wrappers.tree.test_shortcuts import assert_plain_gradient, sample
+from workbench.wrappers.tree.model import TreeModel
+
+REINFORCE = wb.Objective(surrogate=wb.surrogates.reinforce, aggregation=wb.aggregations.by_token)
+
+
+def discourage(_, __, output):
+    output.logits = output.logits - 3.0 * (torch.arange(WORDS) % 2)
+
+
+def replace_spaces(_, args, kwargs):
+    if (ids := kwargs.get("input_ids")) is not None:  # No token of the probe's is a space.
+        kwargs["input_ids"] = ids.where(ids != tiny_tokenizer().encode(" ")[0], 7)
+    return args, kwargs
+
+
+def double_state(_, __, output):
+    output.last_hidden_state = 2 * output.last_hidden_state
+
+
+def own_forward(module, change):
+    stock = module.forward
+    module.forward = lambda *args, **kwargs: change(stock(*args, **kwargs))
+
+
+def layer(model):
+    return model.get_decoder().layers[0]
+
+
+CHANGES = {
+    "model hook": lambda m: m.register_forward_hook(discourage),
+    "model pre-hook": lambda m: m.register_forward_pre_hook(replace_spaces, with_kwargs=True),
+    "trunk hook": lambda m: m.model.register_forward_hook(double_state),
+    "head hook": lambda m: m.lm_head.register_forward_hook(lambda _, __, out: 2 * out),
+    "layer pre-hook": lambda m: layer(m).mlp.register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    "mixing hook": lambda m: m.model.norm.register_forward_hook(lambda _, __, x: x + x.cumsum(1)),
+    "global hook": lambda m: register_module_forward_hook(
+        lambda module, _, out: 2 * out if module is m.lm_head else None
+    ),
+    "soft cap": lambda m: setattr(m.config, "final_logit_softcapping", 0.5),
+    "attribute": lambda m: setattr(layer(m).self_attn, "scaling", 2.0),
+    "swapped head": lambda m: setattr(m, "lm_head", nn.Sequential(m.lm_head, nn.Tanh())),
+    "swapped layer": lambda m: setattr(layer(m).mlp, "act_fn", nn.Tanh()),
+    "model forward": lambda m: own_forward(m, lambda out: discourage(0, 0, out) or out),
+    "attention forward": lambda m: own_forward(layer(m).self_attn, lambda out: (-out[0], None)),
+    "weight": lambda m: layer(m).mlp.up_proj.weight.data.add_(0.1),
+    "buffer": lambda m: [buffer.mul_(2) for buffer in m.model.rotary_emb.buffers()],
+}
+ADAPTER_CHANGES = {
+    "disabled": lambda m: m.base_model.disable_adapter_layers(),
+    "switched": lambda m: m.set_adapter("other"),
+    "rescaled": lambda m: layer(m).mlp.up_proj.set_scale("default", 3.0),
+    "wrapper hook": lambda m: m.register_forward_hook(discourage),
+}
+
+
+def gemma():
+    return tiny_model("gemma2", final_logit_softcapping=None)
+
+
+def adapted():
+    config = partial(peft.LoraConfig, r=2, target_modules="all-linear", init_lora_weights=False)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(tiny_model(), config())
+    model.add_adapter("other", config())
+    model.get_decoder().norm.requires_grad_()  # Something is trained with the adapters off, too.
+    return model
+
+
+@pytest.mark.parametrize("name", [*CHANGES, *ADAPTER_CHANGES])
+def test_sampling_and_gradients_follow_a_change(name):
+    model = gemma() if name in CHANGES else adapted()
+    policy = wb.TransformersWrapper(model, tiny_tokenizer(), max_new_tokens=4, seed=0)
+    loss = wb.GRPOLoss(policy, REINFORCE)
+    with policy.reusing_activations(), policy.session(), ExitStack() as hooks:
+        before = sample(policy)  # This fills the KV cache and the tape.
+        torch.manual_seed(0)
+        if hasattr(handle := (CHANGES | ADAPTER_CHANGES)[name](model), "__enter__"):
+            hooks.enter_context(handle)
+        assert assert_plain_gradient(loss, before)["logprob_gap"] > 1e-3
+        assert assert_plain_gradient(loss, sample(policy))["logprob_gap"] < 1e-4
+        assert wb.check(policy).ok
+
+
+def test_banned_tokens_are_never_sampled_and_the_tree_returns_without_the_hook(caplog):
+    def ban(_, __, output):
+        output.logits = output.logits.masked_fill(torch.arange(WORDS) % 2 == 0, -torch.inf)
+
+    policy = tiny_policy()
+    with policy.model.register_forward_hook(ban):
+        assert all((s.tokens % 2).all() for s in policy.sample(branching_prompts(), [9] * 5))
+        assert {f.name: f.status for f in wb.check(policy)}["prefix tree"] == "note"
+        assert caplog.text.count("a hook or a forward of your own") == 1
+    assert policy.path == "tree"
+
+
+def test_a_compiled_model_is_followed_without_being_compiled():
+    model = torch.compile(tiny_model(), backend=lambda *_: pytest.fail("it was compiled"))
+    policy = wb.TransformersWrapper(model, tiny_tokenizer())
+    assert policy.path == "tree" and wb.check(policy).ok
+    model.register_forward_hook(discourage)
+    with torch.compiler.set_stance("force_eager"):  # The hook runs only if that object is called.
+        assert wb.check(policy).ok and policy.path == "padded"
+
+
+def test_a_hook_on_the_logits_can_stay_on_the_tree():
+    policy = tiny_policy(path="tree")
+    policy.model.register_forward_hook(discourage)
+    assert_plain(policy, branching_prompts(), [4] * 5)
+
+
+def test_a_hooks_own_state_is_not_hidden_by_a_cache():
+    policy, scale, prompt = tiny_policy(), [1.0], torch.arange(2, 30)
+    layer(policy.model).mlp.register_forward_hook(lambda _, __, out: out * scale[0])
+    with policy.session():
+        policy.sample([prompt], [1])
+        scale[0] = 3.0
+        assert_plain(policy, [prompt], [4])
+
+
+def test_a_change_that_cannot_be_trained_is_told():
+    policy = tiny_policy()
+    policy.model.model.norm.register_forward_hook(lambda _, __, out: out + out.flip(1))
+    assert not wb.check(policy).ok
+    with pytest.raises(ValueError, match="a hook on it is not causal"):
+        sample(policy)
+
+
+def test_the_audit_shows_a_fault_that_sampling_and_training_share(monkeypatch):
+    policy = tiny_policy("gpt2")  # It has dropout.
+    policy.model.train()
+
+    def gaps():
+        with policy.auditing() as found:
+            return wb.GRPOLoss(policy).backward(sample(policy))["logprob_gap"], *found
+
+    assert len(gaps()) == 2 and max(gaps()) < 1e-4
+    assert all(module.training for module in policy.model.modules())
+    stock = TreeModel.hidden
+    monkeypatch.setattr(TreeModel, "hidden", lambda *args: 1.1 * stock(*args))
+    between_fast_paths, from_plain = gaps()
+    assert between_fast_paths < 1e-4 and from_plain > 0.1 and not wb.check(policy).ok
+
+
+def test_training_learns_inside_the_users_autocast():
+    trainer = make_trainer(env=make_env(group_size=8), warmup=0, minibatches=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        rewards = [row["reward"] for row in trainer.train(20, progress=False).metrics]
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_a_session_outlasts_a_mode_of_torchs(mode):
+    policy, prompt = tiny_policy(), torch.arange(2, 30)
+    policy.model.config.note = "changed"  # So the model is tried again, in that mode.
+    with policy.session():
+        with mode():
+            policy.sample([prompt], [9])
+        (reply,) = policy.sample([prompt[:20]], [3])
+    wanted = plain_log_probs(policy.model, torch.cat([prompt[:20], reply.tokens]))[20:]
+    torch.testing.assert_close(reply.log_probs, wanted)
+    assert policy.path == "tree"
+
+
+def test_activations_are_kept_until_the_last_holder_leaves():
+    policy = tiny_policy(max_new_tokens=4)
+    old, new = make_trainer(policy=policy), make_trainer(policy=policy)
+    old.step(), new.step()
+    tape = policy._tape
+    del old
+    gc.collect()
+    assert policy._tape is tape and tape.holders == 1 and tape._stores
+    new.train(2, progress=False)
+    assert policy._tape is None and not tape._stores
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only glibc has a reserve.")
+def test_the_heap_reserve_leaves_a_limited_address_space_alone():
+    program = """if True:
+        import os, resource, torch
+        from workbench.wrappers.tree import heap
+        used = lambda: int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+        before = used()
+        resource.setrlimit(resource.RLIMIT_AS, (before + (20 << 30), resource.RLIM_INFINITY))
+        held = heap.hold()
+        assert used() - before < 16 << 20
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

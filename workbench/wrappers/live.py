@@ -1,0 +1,122 @@
+"""The user's model as it is now: what has been done to it, and what it gives when called."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+from transformers import PreTrainedConfig
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_OBSERVERS = ("torch.utils.", "transformers.utils.")  # Their hooks only count or record.
+_PLAIN = (str, int, float, type(None))
+_NOT_SETUP = frozenset({"training", "_parameters", "_buffers", "_modules"})
+
+
+def setup(model: nn.Module) -> int:
+    """A hash of all but the tensors: each module's class, hooks, settings and config."""
+    configs: dict[int, PreTrainedConfig] = {}
+    parts: list[Any] = _global_hooks()
+    for module in model.modules():
+        parts += [type(module), type(module).forward]
+        for name, value in vars(module).items():
+            if isinstance(value, (dict, list, tuple, set)):  # A dict of hooks has numbers as keys.
+                if value and name not in _NOT_SETUP:
+                    items = [*value, *value.values()] if isinstance(value, dict) else value
+                    parts += [name, *(item for item in items if isinstance(item, _PLAIN))]
+            elif isinstance(value, _PLAIN):
+                parts.append(name if name in _NOT_SETUP else value)
+            elif isinstance(value, PreTrainedConfig):
+                configs[id(value)] = value
+            elif callable(value):
+                parts.append(id(value))
+    return hash((*parts, *(repr(vars(config)) for config in configs.values())))
+
+
+def is_hooked(*modules: nn.Module) -> bool:
+    """Whether the user's own code runs with these modules. Its state cannot be seen from here."""
+    hooks = [hook for module in modules for name in _HOOKS for hook in vars(module)[name].values()]
+    patched = any("forward" in vars(module) for module in modules)
+    return patched or bool(_global_hooks()) or any(map(_may_interfere, hooks))
+
+
+def stamp(model: nn.Module, its_setup: int) -> object:
+    """What must stay the same for activations to be used again; None if that cannot be known."""
+    if is_hooked(*(module for module in model.modules() if "_orig_mod" not in module._modules)):
+        return None
+    return its_setup, _fingerprint(model), _autocast(next(model.parameters()).device.type)
+
+
+@contextmanager
+def precision(device: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """Autocast to ``dtype``, if there is one, with new 16-bit copies of the weights.
+
+    Autocast keeps its copies until its outermost block ends. If that block is the user's, they may
+    be from before an update, or have no gradient.
+    """
+    torch.clear_autocast_cache()
+    try:
+        with nullcontext() if dtype is None else torch.autocast(device, dtype):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """A block in which a model has no dropout."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@torch.no_grad()
+def plain_logits(model: Any, tokens: Tensor) -> Tensor:
+    """One row through the user's own model object, with no view, cache, mask or shortcut."""
+    ids = tokens[None].to(model.get_input_embeddings().weight.device)
+    with evaluating(model), torch.compiler.set_stance("force_eager"):  # Compiles no new shape.
+        return model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
+
+
+@torch.no_grad()
+def gap(model: Any, fast: Callable[[Tensor], Tensor], tokens: Tensor) -> float:
+    """The largest difference in any log-prob between a fast path's logits and the plain ones."""
+    both = fast(tokens), plain_logits(model, tokens)
+    found, wanted = (logits.float().log_softmax(-1).clamp(min=-60) for logits in both)
+    gaps = (found - wanted).abs()
+    if _autocast(model.device.type) or model.dtype.itemsize < 4:
+        # The worst of all tokens would be mostly rounding, so each counts by its probability.
+        gaps = (gaps * found.exp()).sum(-1)
+    return float(gaps.max())
+
+
+@torch.no_grad()
+def _fingerprint(model: nn.Module) -> bytes:
+    """Changes when the weights do. Version counters would miss ``.data`` and fused optimisers."""
+    weights = [w for w in (*model.parameters(), *model.buffers()) if w.numel()]
+    columns = cache(lambda width, device: torch.arange(1, width + 1, device=device).sin())
+    with torch.autocast(weights[0].device.type, enabled=False):
+        rows = (w.reshape(-1, w.shape[-1:].numel()).float() for w in weights)
+        sums = [(w @ columns(w.shape[1], w.device)).cpu() for w in rows]
+    return torch.cat(sums).numpy().tobytes()
+
+
+def _autocast(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _global_hooks() -> list[Any]:
+    tables = [getattr(torch_modules, f"_global{name}") for name in _HOOKS]
+    return [key for table in tables for key, hook in table.items() if _may_interfere(hook)]
+
+
+def _may_interfere(hook: Any) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith(_OBSERVERS)
