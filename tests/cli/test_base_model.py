@@ -39,6 +39,12 @@ def test_the_flag_that_the_error_names_trains_and_resumes(capsys):
     assert not torch.equal(weights(start), weights(end))
 
 
+def test_the_same_flag_evaluates(capsys):
+    command = "eval held.jsonl --model base --reward rewards.py:letters --max-new-tokens 4"
+    assert not main([*command.split(), "--input-mode", "text"])
+    assert f"on {len(HELD_OUT)} prompts" in capsys.readouterr().out
+
+
 def test_the_argument_that_the_error_names_trains():
     with pytest.raises(ValueError, match="input_mode='text'"):
         make_trainer(policy=wb.TransformersWrapper.from_pretrained("base"))

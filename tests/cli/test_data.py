@@ -55,6 +55,14 @@ def test_the_first_prompt_is_shown_as_the_model_will_see_it(capsys):
     assert f"2 prompts of {length} to {length + 4} tokens" in out
 
 
+def test_a_prefill_from_a_file_is_shown(capsys):
+    tiny_tokenizer(CHATML).save_pretrained("model")
+    chat = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "Sum:"}]
+    Path("started.jsonl").write_text(json.dumps({"prompt": chat, "answer": 4}))
+    assert main(["data", "started.jsonl", "--model", "model"]) == 0
+    assert "assistant\nSum:\n---" in capsys.readouterr().out
+
+
 def test_a_model_with_no_template_is_shown_the_bare_text(capsys):
     tiny_tokenizer(None).save_pretrained("base")
     assert main(["data", "labels.csv", "--model", "base", "--prompt-column", "text"]) == 0

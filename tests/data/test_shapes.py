@@ -44,8 +44,8 @@ def read(*records, **options):
             {"body": STORY, "question": LEFT, "answer": "7 (pears)", "formula": "12-5=7"},
             "7 (pears)",
         ),
-        ({"passage": STORY, "question": LEFT, "answer": False}, ["false", "no"]),
-        ({"passage": STORY, "question": LEFT, "label": True}, ["true", "yes"]),
+        ({"passage": STORY, "question": LEFT, "answer": False}, "false"),
+        ({"passage": STORY, "question": LEFT, "label": True}, "true"),
         (
             {
                 "context": STORY,
@@ -190,6 +190,21 @@ def test_a_list_that_may_be_one_answer_stays_one_and_is_told(gold):
     assert answer == (gold if isinstance(gold, str) else json.dumps(gold))
 
 
+def test_a_lone_number_in_a_list_is_told():
+    with pytest.warns(UserWarning, match="read as one answer each"):
+        assert read({"question": LEFT, "answer": [7]}) == (LEFT, "[7]")
+    assert read({"question": LEFT, "answers": [7]}) == (LEFT, ["7"])
+
+
+def test_a_text_s_class_is_found_and_a_number_that_nothing_explains_is_told():
+    for columns in ({"category": "good"}, {"label": 1, "label_text": "good"}):
+        assert read({"text": "Fine", **columns}, prompt_template="Mood? {text}")[1] == "good"
+    assert read({"prompt": Q, "category": "science"}, prompt_template="{prompt}")[1] is None
+    assert read({"text": "Fine", "label": 1}, prompt_template="1 if good: {text}")[1] == "1"
+    with pytest.warns(UserWarning, match="'label' are numbers such as 1"):
+        read({"text": "Fine", "label": 1}, prompt_template="Good or bad? {text}")
+
+
 def test_other_rows_show_that_a_list_of_numbers_holds_accepted_answers():
     records = [{"question": CITY, "answer": gold} for gold in (["1", "2"], ["Oslo", "Oslo city"])]
     assert read(*records) == (CITY, ["1", "2"])
@@ -300,6 +315,13 @@ def test_a_doubtful_template_is_told_or_refused():
         ({"input": "12 5"}, {}),
         ({"table": [[12, 5]]}, {}),
         ({"left": [12, 5]}, {}),
+        ({"text": "12 - 5"}, {}),
+        ({"code": "n = 12 - 5"}, {}),
+        ({"schema": "pears(n int)"}, {}),
+        ({"image": "pears.png"}, {}),
+        ({"distractor1": "8"}, {}),
+        ({"Incorrect Answer 1": "8"}, {}),
+        ({"system_prompt": "You must reply in French only."}, {}),
         ({"choices": THINGS}, {}),
         ({"Body": STORY}, {"prompt_column": "question"}),
         ({"Body": STORY}, {"prompt_template": "Say: {question}"}),

@@ -131,6 +131,8 @@ def test_an_answer_that_is_taken_back_is_not_paid_and_its_successor_is(form, fir
     for words in (
         r"No, that is wrong. It is \boxed{", "Hmm: <answer>", "That's incorrect.", "No, wait",
         "I made a mistake.", "This isn't right.", "That cannot be right.", "Scratch that.",
+        "On reflection I doubt it.", "Actually, no.", "Ignore that.", "Disregard the above.",
+        "I withdraw that answer.", "Never mind.", "I was mistaken.", "Let me try again.",
     ):  # fmt: skip
         assert not answers_match(f"{said}. {words}", first), words
     corrected = f"{said}. That was wrong. The answer is {second}."
@@ -145,7 +147,21 @@ def test_an_answer_that_is_taken_back_is_not_paid_and_its_successor_is(form, fir
         (r"\boxed{5}. Actually, the answer is 6.", "5", False),
         (r"\boxed{5}. Actually, the answer is 6.", "6", True),
         (r"\boxed{5}. Sorry, I meant 6.", "5", False),
+        (r"\boxed{5}. Final answer: 6", "5", False),
+        (r"\boxed{5}. Correction: 6", "5", False),
+        (r"\boxed{5}. No. It is 6.", "5", False),
+        (r"\boxed{5}, which is wrong.", "5", False),
+        (r"The answer is not \boxed{5}.", "5", False),
+        ("<answer>5</answer> The answer is 6.", "5", False),
+        ("The answer is 5. Actually, 6.", "5", False),
+        (r"So $x$ cannot be \boxed{5}. No other value fails.", "5", True),
+        (r"We get \boxed{5}. Don't forget that 0 is even. Answer: 5", "5", True),
         ("No, that is wrong.", "no", True),
+        ("No, cats cannot fly.", "false", True),
+        ("It is true.", "yes", True),
+        ("Yes. False.", "true", False),
+        ("Tin is a metal, so B.", "B", True),
+        (r"\boxed{\frac14}", "25%", True),
         (r"So $2x = 18$, or $x = \boxed{9}$.", "9", True),
         (r"Then x + 1 = 10 or x = 9.", "9", True),
         (r"That is 120 minutes, or \boxed{2} hours.", "2", True),

@@ -56,6 +56,30 @@ def test_open_answers_numbers_and_letters_are_not_labels():
     assert paid(rows_of(["Oslo", "Oslo city"], "Rome", "Bern"), ["Oslo", "Rome"]) == ["Oslo"]
 
 
+@pytest.mark.parametrize(
+    ("labels", "right", "wrong"),
+    [
+        (["no", "yes", "maybe"], ["No, it does not.", "I would say no"], ["I have no idea"]),
+        (["yes", "no", "maybe"], ["Yes, there is no doubt."], ["Yes or maybe"]),
+        (["true", "false"], ["Yes.", "That is clearly true."], ["No.", "It is not true."]),
+        (["incorrect", "correct"], ["I think this is incorrect."], ["It is not incorrect."]),
+        (["正面", "负面"], ["这是正面评价"], ["不是正面评价", "正面或负面"]),
+    ],
+)
+def test_labels_that_are_also_ordinary_words_or_have_no_spaces(labels, right, wrong):
+    assert paid(rows_of(*labels * 2), right + wrong) == right
+
+
+@pytest.mark.parametrize(("position", "letter"), [(1, "B"), (11, "L")])
+def test_a_loaded_choice_is_paid_with_its_own_text(position, letter):
+    choices = [f"Vitamin {x} or iron" for x in "DCBAEFGHIJKL"]
+    rows = wb.load_prompts([{"question": "Which?", "choices": choices, "answer": letter}])
+    own, asked = f"{letter}. {choices[position]}", rows[0]["messages"][0]["content"]
+    right = [letter, own, f"The correct choice is {own}.", f"{asked}\nThe answer is {letter}."]
+    wrong = [f"A. {choices[0]}", f"A. {choices[0]}\n{own}", f"A or {own}", asked]
+    assert paid(rows, right + wrong) == right
+
+
 def test_labels_can_be_given_or_turned_off():
     replies = ["A positive review", "Positive and negative"]
     term = wb.AnswerReward(labels=["positive", "negative"])
@@ -77,6 +101,10 @@ def test_a_formula_copied_from_the_question_is_not_paid():
     assert paid(rows, replies) == replies[:1]
     rows = [{"prompt": r"Which is larger, $\frac12$ or $\frac13$?", "answer": "1/2"}]
     assert paid(rows, [r"\boxed{\frac12}"])
+    assert paid([{"prompt": "What is 1/25 of 12.5?", "answer": "0.5"}], ["1/2"])
+    assert paid([{"prompt": r"Is 1 or $\sqrt{2}$ larger?", "answer": r"\sqrt2"}], [r"$\sqrt{2}$"])
+    question = "Tom keeps his 5 pears. How many has he?"
+    assert paid([{"prompt": question, "answer": "5"}], [question, "5"]) == ["5"]
 
 
 def test_the_term_loads_the_state_of_a_plain_reward_and_can_be_pickled():

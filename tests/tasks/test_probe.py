@@ -8,6 +8,7 @@ import workbench as wb
 from tests.tasks.scripted import Scripted
 from tests.tiny import tiny_policy, tiny_tokenizer
 from workbench._base.random_state import global_states
+from workbench.chat.sources import PromptList
 
 ROWS = [{"prompt": f"Is <b>{a}</b> or 2 larger?", "answer": str(a)} for a in (7, 7, 8, 9)]
 
@@ -76,3 +77,12 @@ def test_tools_turns_plain_text_and_rows_with_no_answer_work():
         env_with(wb.Reward(lambda response: len(response)), rows=[{"text": "Hi"}])
     )
     assert list(probe.rewards.items())[:2] == [("empty", 0), ("the question repeated", 2)]
+
+
+def test_a_source_gives_the_rows_and_is_put_back_and_a_mixture_is_refused():
+    source = PromptList(ROWS)
+    env = env_with(wb.AnswerReward(), rows=source)
+    assert list(wb.probe_reward(env).rewards.values()) == [1, 0, 0, 0, 0.5, 0, 0]
+    assert source.position == 0
+    with pytest.raises(ValueError, match="probe each of its envs"):
+        wb.probe_reward(wb.MixedEnv(a=env, b=env_with(wb.AnswerReward())))

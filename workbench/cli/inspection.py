@@ -3,7 +3,7 @@
 import json
 import os
 import statistics
-from typing import Any
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
@@ -89,6 +89,7 @@ def evaluate(
     temperature: float | None = None,
     max_new_tokens: int = 256,
     system: str | None = None,
+    input_mode: Literal["history", "text"] | None = None,
     train: str | None = None,
     seed: int = 0,
     columns: Columns = Columns(),
@@ -105,6 +106,7 @@ def evaluate(
         temperature: By default 0 for one sample, and 1 for more.
         max_new_tokens: The most tokens in a reply.
         system: The system message for rows that have none.
+        input_mode: 'text' gives the prompts to a base model as they are, with no chat template.
         train: The training prompts, to warn of any that are also in DATA.
         seed: Seeds the sampling.
     """
@@ -113,7 +115,8 @@ def evaluate(
     env = wb.ChatEnv(columns.load(train) if train else rows, system=system)
     rewarded = append_rewards(env, reward)
     names = [model, baseline] if baseline else [model]
-    policies = [hardware.load(name, max_new_tokens=max_new_tokens) for name in names]
+    options = {"max_new_tokens": max_new_tokens, "input_mode": input_mode}
+    policies = [hardware.load(name, **options) for name in names]
     held_out, results = rows if train else None, []
     for name, policy in zip(names, policies, strict=True):
         result = wb.evaluate(

@@ -66,7 +66,8 @@ def list_readings(column: str, gold: Any, question: str) -> Cells:
     accepted = list(dict.fromkeys(filter(None, texts)))
     if is_certain or (len(items) == 1 and gold == accepted):
         return {"": accepted or None}
-    if not accepted or not all(isinstance(item, str) for item in items):
+    is_number = len(items) == 1 and isinstance(items[0], int | float)  # [3] may stand for 3.
+    if not accepted or not (is_number or all(isinstance(item, str) for item in items)):
         return {}
     is_one = all(x in question for x in texts) or not re.search(r"[^\W\d]", "".join(texts))
     whole = {"one answer each": as_text(gold)} if is_one or isinstance(gold, str) else {}

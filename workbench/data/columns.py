@@ -17,7 +17,7 @@ def find(cells: Cells, names: Names, kind: str = "prompt") -> str | None:
     """The first of ``names``, in any letter case, that is filled in."""
     for tier in _present(tuple(cells), names):
         filled = [key for key in tier if not blank(cells[key])]
-        if any(cells[key] != cells[filled[0]] for key in filled[1:]):
+        if filled[1:] and any(cells[key] != cells[filled[0]] for key in filled[1:]):
             raise ValueError(
                 f"has the columns {filled}, and either could be the {kind}. Rename one, or pass "
                 f"{kind}_column=NAME."

@@ -51,14 +51,10 @@ def _message(item: Any) -> dict[str, Any]:
     content = rest.pop("content", rest.pop("value", None))
     if speaker == "function_call":
         try:
-            content, rest["tool_calls"] = (
-                "",
-                [{"type": "function", "function": json.loads(content)}],
-            )
+            call = json.loads(content)
         except (ValueError, TypeError):
-            raise ValueError(
-                f"has a function call that is not JSON: {content!r:.80}. Fix it."
-            ) from None
+            raise ValueError(f"has a function call that is not JSON: {content!r:.80}.") from None
+        content, rest["tool_calls"] = "", [{"type": "function", "function": call}]
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
         content = "".join(parts) if all(isinstance(part, str) for part in parts) else None  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,7 @@ def read_records(
             raise ValueError(f"it is a dict of {list(source)}. Pass split=NAME, or a list of rows.")
         source = source[split or "train"]
     if hasattr(source, "features"):  # A Hugging Face data set, which is Arrow inside.
-        source = (
-            {k: _without_nulls(v) for k, v in row.items()} for row in source.with_format(None)
-        )
+        source = map(_from_arrow, source.with_format(None))
     elif hasattr(source, "iloc") and hasattr(source, "columns"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     return ((f"row {number}", record) for number, record in enumerate(source, 1))
@@ -102,21 +101,17 @@ def _file_records(path: Path, reading: Reading) -> Records:
     return delimited_records(text, reading)
 
 
-def _without_nulls(value: Any) -> Any:
+def _from_arrow(value: Any, is_row: bool = True) -> Any:
     """Undo Arrow's merging of nested keys, which gives each row the others' keys as None."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {k: _from_arrow(v, False) for k, v in value.items() if is_row or v is not None}
+    return [_from_arrow(item, False) for item in value] if isinstance(value, list) else value
 
 
 def _decode(data: bytes, reading: Reading) -> str:
     plain = data.replace(b"\x1a", b" ")  # DOS's end mark would make a short file look binary.
-    encoding = (
-        reading.encoding
-        or (
-            chardet.detect(plain, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
-        )
-    )
+    detect = partial(chardet.detect, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    encoding = reading.encoding or detect(plain)["encoding"]
     try:
         text = data.decode(encoding or "utf-8")
     except LookupError:
@@ -156,9 +151,7 @@ def _json_records(text: str, names: Collection[str]) -> Records:
 
     position = first = skip(0)
     # A list of messages is one row, and any other list holds the rows.
-    is_list = text.startswith("[", position) and not re.compile(
-        r'\[\s*\{\s*"(role|from|content)"'
-    ).match(text, position)
+    is_list = bool(re.compile(r'\[(?!\s*\{\s*"(role|from|content)")').match(text, position))
     position, line, counted = skip(position + is_list), 1, 0
     while position < len(text):
         line, counted = line + text.count("\n", counted, position), position
@@ -170,9 +163,7 @@ def _json_records(text: str, names: Collection[str]) -> Records:
         except RecursionError:
             raise ValueError(f"line {line} is nested too deeply. Flatten it.") from None
         except ValueError as error:
-            raise ValueError(
-                f"line {line} is not valid JSON ({error}). Fix or remove it."
-            ) from None
+            raise ValueError(f"line {line} is not valid JSON ({error}). Fix it.") from None
         whole_file, position = position == first and skip(end) == len(text), skip(end)
         if whole_file and isinstance(record, dict) and (key := _wrapper_key(record)):
             yield from ((f"{key!r} item {i}", item) for i, item in enumerate(record[key], 1))
@@ -227,6 +218,6 @@ def _parquet_records(path: Path) -> Records:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield f"row {number}", {key: _without_nulls(value) for key, value in row.items()}
+                yield f"row {number}", _from_arrow(row)
     except (ValueError, OSError) as error:
         raise ValueError(f"this is not a whole Parquet file ({error}). Export it again.") from None

@@ -28,16 +28,19 @@ _FINALS = (
 )
 # Beside a plain prompt these may be meant for a reward function, so there they are not the answer.
 _LABELS = ("answerkey", "answer_idx", "answer_index", "correct", "label", "output", "response")
+# Beside a column named `text`, these hold its class. A class's name is better than its number.
+_CLASSES = ("label_text", "label_name", *_LABELS, "category", "class", "intent", "sentiment")
 
 # A column is part of the question by its name, or else by holding prose under no such other name.
 _PART = re.compile(
     rf"(?i)\b(({'|'.join(_CONTEXTS)}|question|instruction|input|choice|option|ending|premise"
-    r"|hypothesis|document|table|sentence)s?[ _]?[a-j\d]?|(?-i:[A-D]))(\.text)?$"
+    r"|hypothesis|document|table|sentence|schema|image|audio|distractor)s?[ _]?[a-j\d]?"
+    r"|(?-i:[A-D])|^text|^code)(\.text|\.bytes)?$|answer ?\d$"
 )
 _NO_PART = re.compile(
-    r"(?i)answer|solution|target|truth|output|response|completion|chosen|rejected|rational|explan"
-    r"|reason|think|equation|formula|test|note|comment|source|title|url|categor|subject|topic|type"
-    r"|level|label|meta|info|system|prefill|tools|reward|year|(\b|_)(id|name|cot)$"
+    r"(?i)answer(?! ?\d)|solution|target|truth|output|response|completion|chosen|rejected|rational"
+    r"|explan|reason|think|equation|formula|test|note|comment|source|title|url|categor|subject|type"
+    r"|topic|level|label|meta|info|system$|prefill|tools|reward|year|(\b|_)(id|name|cot)$"
 )
 _PROSE = re.compile(r"\b[^\W\d]{2,}(\W{0,2} \W?\w+){4}|[\u3040-\u9fff]{6}")
 _MARKUP = re.compile(r"<[|｜][\w▁]+[|｜]>|\[INST\]|<start_of_turn>")
@@ -131,6 +134,7 @@ class _Reader:
         self.names = self.fields or self.prompt or _CHATS + _QUESTIONS + _OTHER_QUESTIONS
         # These give way to `messages` and `answer`. Other columns stay, even if they are used.
         self.replaced = {*(self.prompt or _CHATS + _QUESTIONS), *(self.answer or _ANSWERS)}
+        self.labels = self.answer or (_CLASSES if "text" in self.fields else _LABELS)
         self.rows: list[Row] = []
         self.doubts: dict[str, str] = {}
         self.seen: Counter[str] = Counter()
@@ -139,7 +143,7 @@ class _Reader:
         self.unsettled: dict[str, list[tuple[Row, Cells]]] = defaultdict(list)
 
     def add(self, record: Any, place: str) -> None:
-        if not isinstance(record, dict | Mapping):
+        if not isinstance(record, Mapping):
             usual = _CHATS if isinstance(record, list) else _QUESTIONS
             record = {(self.fields or self.prompt or usual)[0]: record}
         budget = [MAX_ROW_SIZE]
@@ -149,7 +153,7 @@ class _Reader:
             return
         cells = with_dotted_names(record)
         answer_key = self._answer_key(cells)
-        gold_key = answer_key or (None if self.answer else find(cells, _LABELS, "answer"))
+        gold_key = answer_key or find(cells, self.labels, "answer")
         gold = as_text(cells[gold_key]) if gold_key else ""
         choices = find_choices(cells, gold)
         messages, used = self._prompt(cells, choices, gold, place)
@@ -166,9 +170,12 @@ class _Reader:
         may_be_letter = choices and (choices.columns[0] in used or gold.isdigit())
         if choices and may_be_letter and choices.are_lettered_in(text):
             self._offer(row, choices.readings(gold), "write the answers as letters")
-        elif answer_key and isinstance(cells[answer_key], bool) and len(used) > 1:
-            row["answer"] = [gold, "yes" if cells[answer_key] else "no"]  # A question on a passage.
-        elif answer_key:
+        elif gold in ("0", "1") and answer_key in _CLASSES and not re.search("[01]", text):
+            self.doubts["classes"] = (
+                f"the answers in {answer_key!r} are numbers such as {gold}, which the prompt does "
+                "not explain. Say what each stands for in prompt_template=TEXT."
+            )
+        elif answer_key and gold.startswith(("[", "{")):
             ways = list_readings(answer_key, cells[answer_key], as_text(cells[used[0]]))
             self._offer(row, ways, "put lists of accepted answers in a column named 'answers'")
         self._keep(row, record)
@@ -220,8 +227,10 @@ class _Reader:
                 f"them. To show them, pass prompt_template=TEXT with {{{parts[0]}}} in the text."
             )
         keys = ["messages", "answer", *sorted({key for row in self.rows for key in row})]
-        for row in self.rows:  # A run's digest covers the order of the keys.
-            row.update({key: row.pop(key, None) for key in dict.fromkeys(keys)})
+        keys = list(dict.fromkeys(keys))
+        for row in self.rows:
+            if list(row) != keys:  # A run's digest covers the order of the keys.
+                row.update({key: row.pop(key, None) for key in keys})
             row.first_answer = row["answer"]
         return list(self.rows)
 
@@ -245,9 +254,9 @@ class _Reader:
             if key is None:
                 return "" if name else field[0][0]
             used.append(key)
-            return (
-                choices.lettered() if choices and [key] == choices.columns else as_text(cells[key])
-            )
+            if choices and [key] == choices.columns:
+                return choices.lettered()
+            return as_text(cells[key])
 
         key = None if self.template else find(cells, self.prompt or _PROMPTS)
         used = [key] if key else []
@@ -265,11 +274,8 @@ class _Reader:
         if context and isinstance(cells[context], str) and not _holds(prompt, cells[context]):
             parts.insert(0, cells[context].strip())
             used.append(context)
-        if (
-            key.casefold() == "instruction"
-            and not self.prompt
-            and (given := find(cells, ("input",)))
-        ):
+        takes_input = key.casefold() == "instruction" and not self.prompt
+        if takes_input and (given := find(cells, ("input",))):
             parts.append(as_text(cells[given]))
             used.append(given)
         if choices and choices.are_missing_from(prompt, gold):
@@ -314,11 +320,11 @@ class _Reader:
             )
         if row["answer"] and self.template and row.used[-1] in row.used[:-1]:
             self.doubts["shown"] = f"the template shows the answer, {row.used[-1]!r}, to the model."
-        self.seen.update(cells.keys())
-        question = as_text(cells[row.used[0]])
         for key, value in cells.items():
+            self.seen[key] += 1
             if key in row.used or isinstance(value, dict) or _NO_PART.search(key):
                 continue
+            question = as_text(cells[row.used[0]])
             is_mentioned = len(key) > 3 and key.casefold() in question.casefold()
             if _PART.search(key) or is_mentioned or _PROSE.search(str(value)):
                 is_seen = _holds(text, value) or question in str(value)
@@ -333,10 +339,10 @@ def _holds(text: str, value: Any) -> bool:
 
 def _checked(value: Any, budget: list[int], depth: int) -> Any:
     """A copy of the value in plain lists and dicts, counted against the row's limits."""
-    budget[0] -= len(value) if isinstance(value, str | bytes) else 1
+    budget[0] -= len(value) if isinstance(value, (str, bytes)) else 1
     if budget[0] < 0:
         raise ValueError(f"holds more than {MAX_ROW_SIZE:,} characters. Shorten or remove it.")
-    if isinstance(value, str):
+    if isinstance(value, str) or type(value) is int:
         return value
     if depth > MAX_ROW_DEPTH:
         raise ValueError(f"is nested more than {MAX_ROW_DEPTH} deep. Flatten it.")

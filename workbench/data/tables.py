@@ -108,8 +108,9 @@ def _no_header(first: str, reading: Reading) -> ValueError:
         return ValueError(f"{first!r} does not have one cell for each name in columns=NAMES.")
     return ValueError(
         f"no header in the first {_HEADER_WITHIN} lines has a prompt column "
-        f"({', '.join(reading.names)}); line 1 is {first!r}. Pass prompt_column=NAME or "
-        "prompt_template=TEXT, or columns=NAMES if the table has no header."
+        f"({', '.join(reading.names)}); line 1 is {first!r}. Pass prompt_column=NAME, or for "
+        "texts with labels prompt_template=TEXT, such as 'Positive or negative? {text}'. If the "
+        "table has no header, pass columns=NAMES."
     )
 
 
@@ -170,10 +171,8 @@ def _records(rows: _Rows, reading: Reading, ragged: bool = False) -> _Records:
         for cell in filled if ragged else ():
             if isinstance(cell, ValueError):
                 raise cell
-        yield (
-            place,
-            {name: cell for name, cell in zip(header, cells, strict=False) if name and cell != ""},
-        )
+        pairs = zip(header, cells, strict=False)
+        yield place, {name: cell for name, cell in pairs if name and cell != ""}
 
 
 def _shown(cell: Any) -> Any:

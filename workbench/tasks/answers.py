@@ -22,11 +22,16 @@ _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _OPENED = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>(?! tag)", re.IGNORECASE)
 _PHRASE = re.compile(r"\banswer(?: to [^.:\n]{,80}?)?(?: is\b:?| would be\b| ?[:=])\s*", re.I)
 _RETRACTED = re.compile(
-    r"(?<!if )\b(?:that|this|(?:my|that|this) (?:\w+ )?answer)(?:['’]s| is| was| seems|(?= ca| is))"
-    r" ?(?:wrong|incorrect|a mistake|(?:is|can)?(?: ?not|n?['’]t)(?: be)? (?:right|correct))\b"
-    r"|(?<!if )\bI (?:was wrong|made an? (?:mistake|error)|take (?:that|it) back|retract)\b"
-    r"|\b(?:no,? wait|wait[,.!]? no(?=[,.!]|$)|scratch that)\b"
-    r"|\b(?:no|wait|actually|sorry|oops),? (?:it['’]s|it is|it should be|I meant?)(?= \W?\d)",
+    r"(?:(?<!if )\b(?:that|this|the above|(?:my|that|this) (?:\w+ )?answer)|\A\W{,4}(?:which)?)"
+    r"(?:['’]s| is| was| seems|(?= ca| is)) ?(?:wrong|incorrect|a mistake"
+    r"|(?:is|can)?(?: ?not|n?['’]t)(?: be)? (?:right|correct|the answer))\b"
+    r"|(?<!if )\bI (?:was (?:wrong|mistaken)|made an? (?:mistake|error)|take (?:that|it) back"
+    r"|retract|withdraw (?:it|my|that)|doubt (?:it|that|this)|mis(?:calculated|counted|read))\b"
+    r"|\b(?:scratch|ignore|disregard|forget) (?:that(?=[,.:;!]|$)|the above|(?:my|that) answer)"
+    r"|\b(?:no,? wait|never mind|just kidding|my mistake|let me (?:redo|(?:start|try) again))\b"
+    r"|(?:\b(?:wait|actually)[,.!]? |\A\W{,4})(?:no|wrong)(?=[,.!]|$)|(?<!\w )\bcorrection:"
+    r"|\b(?:no|wait|actually|sorry|oops),? (?:it['’]s|it is|it should be|I meant?)(?= \W?\d)"
+    r"|\bactually,(?= -?[\d.]++\W*$)",
     re.IGNORECASE,
 )
 # An "or" that means "in other words": "2x = 18, or x = 9", "120 minutes, or \boxed{2} hours".
@@ -40,9 +45,11 @@ _ASKED = re.compile(r"\b(?:Simplify|Expand|Factor|Evaluate|Compute|Calculate|Fin
 _FORMULA = r"(?:\$++[^$]{1,300}\$++|\\[(\[].{1,300}?\\[)\]])"
 _FORMULAS = re.compile(rf"{_FORMULA}(?:[ ,;]*+(?:and )?{_FORMULA})*+", re.DOTALL)
 _BOLD = re.compile(r"\*\*([^*\n]{1,40})\*\*")
+_LEAD_IN = re.compile(r"\b(?:is|are|was)\b:? |'s |: |, so ")
 _SENTENCE_END = re.compile(r"[.!?。](?:\s+|$)|\n")
 
-_OPTIONS = ({"yes", "no", "true", "false"}, set("abcdefghij"))
+_OPTIONS = ({"yes", "no"}, set("abcdefghij"))
+_TRUE, _FALSE = (re.compile(rf"\b{word}\b", re.IGNORECASE) for word in ("true", "false"))
 _GLUE = {"the", "final", "correct", "it", "it's", "is", "or", "and", "maybe", "perhaps", "also"}
 _ASIDE = re.compile(r"\b(?:i\.e|e\.g)\b\.?", re.IGNORECASE)
 
@@ -119,7 +126,9 @@ def _matches(response: str, gold: str) -> bool:
         return False
     if reply.strip() in (gold.strip(), expected):
         return True
-    if _bare(expected) not in _OPTIONS[0] or _OPENED.search(reply):  # "No, that is wrong."
+    if is_yes_or_no := _bare(expected) in (*_OPTIONS[0], "true", "false"):
+        expected, reply = (_TRUE.sub("yes", _FALSE.sub("no", text)) for text in (expected, reply))
+    if not is_yes_or_no or _OPENED.search(reply):  # "No, that is wrong." can be the answer.
         reply = standing(reply)
     marked = _marked(reply)
     text = reply if marked is None else marked
@@ -132,7 +141,7 @@ def _matches(response: str, gold: str) -> bool:
     if number := _lone_number(expected):
         if stated := _final_number(text):
             # A division that comes out even, like any other sum, could be copied from the question.
-            undone = stated.divided and not number.divided and (number.value or 0) % 1 == 0
+            undone = stated.divided and not number.divided and (stated.value or 0) % 1 == 0
             return stated.equals(number) and not undone
         return "," in expected and _same_list(words, expected)
     if _bare(expected) and _bare(expected) in (_bare(text), _bare(words)):
@@ -167,16 +176,15 @@ def stated_answer(reply: str) -> str:
 def standing(response: str) -> str:
     """The part of a reply that counts: what follows its reasoning and all that it takes back."""
     reply = _RESTATED.sub(r"\1\2\4so", without_reasoning(response))
-    spans = _spans(reply)
-    start = max((end for _, end, _ in spans), default=0)
+    start, end, marked = max(_spans(reply), key=lambda span: span[1], default=(0, 0, ""))
+    before, rest = reply[max(start - 30, 0) : start], reply[end:]
     # To begin another answer is to give up the last one, even if the reply is then cut off.
-    cuts = [match.start() for match in _OPENED.finditer(reply, start)]
-    cuts += [m.end() for m in _RETRACTED.finditer(reply) if m.start() >= start]
-    if spans and reply[start - 1] == "}":  # A later "the answer is 6" replaces a box of its kind.
-        kind = _kind(max(spans, key=lambda span: span[1])[2])
-        later = [*re.compile(r"answer is\b", re.IGNORECASE).finditer(reply, start)][-1:]
-        cuts += [m.start() for m in later if kind and kind == _kind(_final_words(reply[start:]))]
-    return reply[max(cuts, default=0) :]
+    cuts = [match.start() for match in _OPENED.finditer(rest)]
+    cuts += [match.end() for match in _RETRACTED.finditer(rest) if end or match.start()]
+    cuts += [0] if re.search(r"(?i)\b(?:answer|it) is(?: not|n['’]t)\W*$", before) else []
+    if (kind := _kind(marked)) and kind == _kind(_final_words(rest)):  # "The answer is 6" follows.
+        cuts += [match.start() for match in _PHRASE.finditer(rest)]
+    return rest[max(cuts) :] if cuts else reply
 
 
 def without_reasoning(response: str) -> str:
@@ -316,11 +324,8 @@ def _pick(text: str, found: list[Numeral], original: str) -> Numeral | None:
     pool = pool or [
         n for n in found if n.value != 1 or len(text) < 5 or text.endswith("is ", 0, n.start)
     ]
-    bold = [
-        n
-        for words in _BOLD.findall(original.strip().rpartition("\n")[2])[-2:]
-        if (n := _lone_number(words))
-    ]
+    last_line = original.strip().rpartition("\n")[2]
+    bold = [n for words in _BOLD.findall(last_line)[-2:] if (n := _lone_number(words))]
     if len(bold) == 1:
         pool = [n for n in pool if n.equals(bold[0])] or pool
     # Pass over an aside at the end: "18 (9 × 2)", "5, not 4", "12 m^2".
@@ -338,13 +343,10 @@ def _final_words(text: str) -> str:
     phrases = list(_PHRASE.finditer(text))
     rest = text[phrases[-1].end() :] if phrases else text
     sentences = [s for s in _SENTENCE_END.split(rest) if re.search(r"\w", s)] or [""]
-    if re.search(
-        r"\b(?:or|maybe|perhaps|either)\b",
-        " ".join(sentences[:2] if phrases else sentences[-2:]),
-        re.I,
-    ):
+    nearby = " ".join(sentences[:2] if phrases else sentences[-2:])
+    if re.search(r"\b(?:or|maybe|perhaps|either)\b", nearby, re.I):
         return rest
-    return sentences[0] if phrases else re.split(r"\b(?:is|are|was)\b:? |'s |: ", sentences[-1])[-1]
+    return sentences[0] if phrases else _LEAD_IN.split(sentences[-1])[-1]
 
 
 def _final_formula(text: str) -> str | None:

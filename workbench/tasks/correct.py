@@ -7,17 +7,19 @@ from typing import Any
 
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import Episodes
-from workbench.tasks.answers import accepted, answers_match, gold_answer, standing, stated_answer
+from workbench.tasks import answers
 from workbench.tasks.numerals import plain_text
 from workbench.transforms import reward
 
-_DENIAL = re.compile(r"\b(?:not|no|non|never|neither|nor|cannot|than|instead of)\b|n't")
-_CLAUSE_END = re.compile(r"[.,;:!?\n]|\b(?:but|so|because)\b")
+_DENIAL = re.compile(r"\b(?:not|no|non|never|neither|nor|cannot|than|instead of)\b|n't|不")
+_CLAUSE_END = re.compile(r"[.,;:!?\n。]|\b(?:but|so|because|no doubt)\b")
+_LETTER = r"[^\W\u3040-\u9fff]"  # Chinese and Japanese put no spaces between their words.
 
 
 def golds_of(row: Mapping[str, Any]) -> list[str]:
     """The final answers that a row accepts. A row with no answer has none."""
-    return [] if row.get("answer") is None else [*map(gold_answer, accepted(row["answer"]))]
+    golds = [] if row.get("answer") is None else answers.accepted(row["answer"])
+    return [*map(answers.gold_answer, golds)]
 
 
 def _labels_among(golds: Sequence[str]) -> set[str]:
@@ -38,13 +40,21 @@ def _spaced(text: str) -> str:
 def _named(text: str, labels: Collection[str]) -> set[str]:
     """The labels that a text names and does not deny. A label inside a longer one is not named."""
     longest_first = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
-    pieces = re.split(rf"(?<!\w)({longest_first})(?!\w)", _spaced(text))
+    label = rf"(?<!{_LETTER})({longest_first})(?!{_LETTER}|(?<=^no) \w|(?<= no) \w)"  # "No idea."
+    pieces = re.split(label, _spaced(text))
     return {
         label
         for before, label, after in zip(pieces[::2], pieces[1::2], pieces[2::2], strict=False)
         if not _DENIAL.search(_CLAUSE_END.split(before)[-1])
         and not re.match(r" (?:is|would be) (?:not|wrong|incorrect)|\? no\b", after)
     }
+
+
+def _is_from(question: str, text: str) -> bool:
+    """Whether a text is the question itself, or a formula that it gives, as one to simplify."""
+    question, text = (re.sub(r"[\s{}]|\.$", "", plain_text(each)) for each in (question, text))
+    is_inside = text in question and re.search(rf"(?<!\d){re.escape(text)}(?!\d)", question)
+    return text == question or bool(is_inside and re.search(r"[\\^/+]", text))
 
 
 class AnswerCheck:
@@ -61,19 +71,20 @@ class AnswerCheck:
     def __call__(self, response: str, answer: Any, prompt: str = "") -> float | None:
         if answer is None:
             return None
-        stated, golds = stated_answer(standing(response)), golds_of({"answer": answer})
-        if self.labels:
-            right = {*map(_spaced, golds)} - {""}
-            named = _named(stated, self.labels | right)
-            return float(bool(named) and named <= right)
-        # A formula that the question gives, such as one to simplify, equals the answer in value.
-        said, asked, *wanted = (
-            "".join(plain_text(text).split()).rstrip(".") for text in (stated, prompt, *golds)
-        )
-        copied = re.search(r"[\\^/+]", said) and said in asked
-        if copied and not any(gold in asked for gold in wanted if re.search(r"[\\^/+]", gold)):
-            return 0.0
-        return float(answers_match(response, answer))
+        golds = golds_of({"answer": answer})
+        # A choice's own text, as in "B. Vitamin C", must not be read as naming other choices.
+        choices = re.findall(r"(?m)^\(?([A-Z])[.)] (.+)", prompt)
+        quotes = [rf"\b({letter}\)?)[.:]? {re.escape(text)}(?!\w)" for letter, text in choices]
+        if len(quoted := [quote for quote in quotes if re.search(quote, response)]) == 1:
+            response = re.sub(quoted[0], r"\1", response)
+        # Where the task is to judge something, "this is incorrect" takes nothing back.
+        judges = self.labels & {"wrong", "incorrect"}
+        reply = answers.without_reasoning(response) if judges else answers.standing(response)
+        stated, right = answers.stated_answer(reply), {*map(_spaced, golds)} - {""}
+        if self.labels and (named := _named(stated, self.labels | right)):
+            return float(named <= right)
+        is_copy = _is_from(prompt, stated) and not any(_is_from(prompt, gold) for gold in golds)
+        return float(not is_copy and answers.answers_match(response, answer))
 
     def read(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Find the labels among the rows' answers, and warn of answers that cannot be paid."""
@@ -97,7 +108,7 @@ class AnswerCheck:
 def _payable(row: Mapping[str, Any]) -> bool:
     """Whether a row's own answer is paid. A passage or a record is paid only if it is recited."""
     short = [g for g in golds_of(row) if not re.match(r"""\[?\{["']|(?:.*?\b[a-z]{2,} ){12}""", g)]
-    return row.get("answer") is None or any(answers_match(gold, gold) for gold in short)
+    return row.get("answer") is None or any(answers.answers_match(gold, gold) for gold in short)
 
 
 class CheckedReward(reward.Reward):
@@ -135,25 +146,22 @@ AnswerReward = Reward
 def warn_of_unpaid_answers(batch: Episodes) -> None:
     """Warn if many replies hold their row's answer and earn nothing, whatever the reward is."""
     scores = batch["reward"].fmin(batch.get(("rewards", "correct"), batch["reward"])).tolist()
-    holding = [
-        (score, reply, gold)
-        for row, reply, score in zip(
-            values(batch, "row"), values(batch, "response"), scores, strict=True
-        )
-        for gold in [gold for gold in golds_of(row) if _holds(standing(reply), gold)][:1]
-    ]
+    rows, replies, holding = values(batch, "row"), values(batch, "response"), []
+    for row, reply, score in zip(rows, replies, scores, strict=True):
+        holding += [(score, reply, gold) for gold in golds_of(row) if _holds(reply, gold)][:1]
     unpaid = [(reply, gold) for score, reply, gold in holding if score <= 0]
     if len(unpaid) >= max(4, len(scores) / 5, len(holding) / 2):
         warnings.warn(
             f"{len(unpaid)} of {len(scores)} replies hold their row's answer and earned nothing, "
             f"such as {unpaid[0][0][-200:]!r} for {unpaid[0][1]!r:.80}. If they are right, ask in "
-            "the prompt for the form that the reward reads, or change the reward. "
-            "wb.probe_reward(env) shows what it pays for.",
+            "the prompt for the form that the reward reads, or change the reward (for labels, to "
+            "wb.AnswerReward(labels=[...])). wb.probe_reward(env) shows what it pays for.",
             stacklevel=2,
         )
 
 
 def _holds(reply: str, gold: str) -> bool:
+    reply = answers.standing(reply)
     if len(gold) > 1:  # The option "A" is not the word "a".
         reply, gold = _spaced(reply), _spaced(gold)
     return bool(gold and re.search(rf"(?<![\w-])(?<!\d[.,]){re.escape(gold)}(?!\w|[.,]\d)", reply))

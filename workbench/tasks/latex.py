@@ -37,11 +37,11 @@ def latex_equal(answer: str, gold: str) -> bool:
     answer, gold = (
         re.sub(r"\\[][()](?<!\\\\.)|(?<!\\)\$", "", t).strip(" \n.") for t in (answer, gold)
     )
-    words = re.sub(
-        r"\\(?:text|begin|end)\w* ?\{[^{}]*\}|\\[a-zA-Z]+", "", f"{answer} {gold}"[:2000]
-    )
+    if len(answer + gold) > 2000:
+        return False
+    words = re.sub(r"\\(?:text|begin|end)\w* ?\{[^{}]*\}|\\[a-zA-Z]+", "", f"{answer} {gold}")
     # math-verify would read a word as a product of letters, and pick one side of an "or".
-    if len(answer + gold) > 2000 or re.search(r"(?!sqrt)\b[a-zA-Z]{4}", words):
+    if re.search(r"(?!sqrt)\b[a-zA-Z]{4}", words):
         return False
     if re.search(r"\bor\b", answer) and not re.search(r"\bor\b|,|\\pm", gold):
         return False

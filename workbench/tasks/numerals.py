@@ -103,12 +103,8 @@ def numerals(text: str) -> list[Numeral]:
             value = _value(match)
         except (ValueError, ZeroDivisionError):
             value = None
-        if "," in match[0] and text[start - 1 : start] + text[end : end + 1] in (
-            "()",
-            "[]",
-            "(]",
-            "[)",
-        ):
+        around = text[start - 1 : start] + text[end : end + 1]
+        if "," in match[0] and around in ("()", "[]", "(]", "[)"):
             value = None  # A point or an interval.
         # Six significant decimals may be a rounded value, such as 0.333333 for a third.
         rounding = Fraction(0)

@@ -75,20 +75,24 @@ def probe_reward(
         env: A ``ChatEnv`` with rewards.
         policy: A policy or a tokenizer, for rewards that count tokens. By default each byte is a
             token.
-        prompts: How many of the env's rows to try, drawn with a fixed seed.
+        prompts: How many of the env's rows to try, drawn with a fixed seed or by its source.
         form: How the rewards want an answer written, such as ``"<answer>{}</answer>"``.
         replies: More replies to try, by name. Each is a string, or a function of the row.
     """
-    if not hasattr(env, "without_shaping") or not hasattr(env, "prompts"):
-        raise ValueError("Give a ChatEnv with a reward: env.append_transform(wb.AnswerReward()).")
+    if not isinstance(env, TransformedEnv) or hasattr(env, "envs") or not hasattr(env, "prompts"):
+        raise ValueError(
+            "Give a ChatEnv with a reward: env.append_transform(wb.AnswerReward()). For a "
+            "MixedEnv, probe each of its envs."
+        )
     if "{}" not in form:
         raise ValueError(f"form needs {{}} where the answer goes, but is {form!r}.")
-    every_row = list(env.prompts)
-    rows = random.Random(0).sample(every_row, min(as_count(prompts, "prompts"), len(every_row)))
+    prompts = as_count(prompts, "prompts")
     script = _Script(_format_of(policy), context_length=None, max_new_tokens=10**6)
     kept = [t for t in env.transforms if not isinstance(t, KLRewardTransform)]
     probe, state, generators = Probe({}, {}, {}), env.state_dict(), random_state.global_states()
     try:
+        every_row = list(env.prompts or env.prompt_source.next_prompts(prompts))
+        rows = random.Random(0).sample(every_row, min(prompts, len(every_row)))
         for transform in kept:  # Some learn from the rows, and must see them all.
             transform.bind(env.base_env, script)
         trial = TransformedEnv(env.base_env, *kept).with_prompts(rows)

@@ -10,6 +10,8 @@ from workbench.transforms.reward import EPISODE, Reward
 # Names that a function may ask for though the data has no such column, and what it then gets.
 _STAND_INS = {"solution": "answer", "target": "answer", "question": "prompt", "problem": "prompt"}
 _OFFERED = {*_STAND_INS, *EPISODE}
+_LOGGERS = dict.fromkeys(("log_metric", "log_extra"), lambda *args, **kwargs: None)
+_TRAINER = {"trainer_state": None, **_LOGGERS}
 
 
 class TRLReward(Reward):
@@ -50,9 +52,8 @@ class TRLReward(Reward):
     def bind(self, env: Any, policy: Any) -> None:
         if (rows := getattr(env, "prompts", ())) is not self._checked:
             self._replaced |= {name for row in rows for name in _as_given(row)}
-            self._parameters = {
-                k: v for k, v in self._parameters.items() if k not in self._replaced
-            }
+            for name in self._replaced:
+                self._parameters.pop(name, None)
         super().bind(env, policy)
 
     def _arguments(
@@ -62,9 +63,7 @@ class TRLReward(Reward):
         calls = []
         for i, given in zip(ended, super()._arguments(step, rows, texts, ended), strict=True):
             call = {key: given.get(_STAND_INS.get(key, key)) for key in self._wanted & _OFFERED}
-            columns = (
-                dict.fromkeys(self._replaced) | call | dict(rows[i]) | dict(_as_given(rows[i]))
-            )
+            columns = {**dict.fromkeys(self._replaced), **call, **rows[i], **_as_given(rows[i])}
             call |= {k: v for k, v in columns.items() if isinstance(k, str) and k != "prompt"}
             call["completion_ids"] = tokens[i][int(masks[i].int().argmax()) :].tolist()
             call["prompts"], call["completions"] = given["prompt"], given["response"]
@@ -81,10 +80,9 @@ class TRLReward(Reward):
 
     def _adapted(self, **given: Any) -> Any:
         given |= _TRAINER
+        given = {k: v for k, v in given.items() if self._wants_all or k in self._wanted}
         try:
-            return self._trl_fn(
-                **{k: v for k, v in given.items() if self._wants_all or k in self._wanted}
-            )
+            return self._trl_fn(**given)
         except (TypeError, AttributeError) as error:
             if self.conversational:
                 error.add_note("If the function expects strings, pass conversational=False.")
@@ -93,10 +91,3 @@ class TRLReward(Reward):
 
 def _as_given(row: Any) -> Mapping[str, Any]:
     return row.as_given() if isinstance(row, Row) else {}
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-_TRAINER = {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore}
