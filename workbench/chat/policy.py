@@ -89,7 +89,7 @@ class ChatPolicy(ABC):
 
     def micro_batches(self, tokens: Sequence[Tensor]) -> list[list[int]]:
         """The rows' indices, in parts that ``log_probs`` can take at once."""
-        return [list(range(len(tokens)))]
+        return [list(range(len(tokens)))] if len(tokens) else []
 
     def __call__(self, td: TensorDictBase, *, generate: bool | None = None) -> TensorDictBase:
         """Answer the prompts in ``td``, or score its ``full``, in place. Returns ``td``."""
@@ -118,7 +118,7 @@ class ChatPolicy(ABC):
         if (context := self.context_length) is not None:
             limits = [min(n, context - len(p)) for n, p in zip(limits, prompts, strict=True)]
         version = self.version
-        samples = self.sample([prompt.tokens for prompt in prompts], limits)
+        samples = self._sample_step(td, [prompt.tokens for prompt in prompts], limits)
         responses = [self._response(p, s) for p, s in zip(prompts, samples, strict=True)]
         write(td, "response", responses)
         write(td, "full", [p + r for p, r in zip(prompts, responses, strict=True)])
@@ -127,6 +127,12 @@ class ChatPolicy(ABC):
         entropy = [s.entropy.float().cpu() for s in samples if s.entropy is not None]
         if len(entropy) == len(samples):
             td.set(("entropy", "response"), column(entropy, td.batch_size))
+
+    def _sample_step(
+        self, td: TensorDictBase, prompts: Sequence[Tensor], limits: Sequence[int]
+    ) -> list[Sample]:
+        """The replies of one step. A branched policy needs the step itself, for its groups."""
+        return self.sample(prompts, limits)
 
     def _response(self, prompt: Transcript, sample: Sample) -> Transcript:
         tokens = sample.tokens.to("cpu", torch.int64)

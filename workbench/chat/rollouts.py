@@ -12,9 +12,10 @@ from workbench.chat.ragged import Key, column, has, values
 from workbench.chat.transcript import VIEWS
 
 # What is known for each sampled token, and the name under which an episode has it.
-_PER_TOKEN: dict[str, Key] = {
-    "entropy": ("entropy", "response"),
-    "ref_log_probs": ("next", "ref_log_probs"),
+_PER_TOKEN: dict[str, tuple[Key, torch.dtype]] = {
+    "entropy": (("entropy", "response"), torch.float32),
+    "ref_log_probs": (("next", "ref_log_probs"), torch.float32),
+    "branch": (("branch", "response"), torch.int64),
 }
 TURN_KEYS = ("turn_rewards", "turn_starts", "turn_ends")
 
@@ -32,7 +33,7 @@ class Episodes(TensorDict, metaclass=_KnownByKeys):
     concatenated, pickled or drawn from a buffer. A row has these keys:
 
     - ``(view, "full")``: the whole episode as ``history``, ``text``, ``tokens``, ``masks``,
-      ``log_probs`` and ``offsets``, and ``entropy`` and ``ref_log_probs`` if they were recorded.
+      ``log_probs`` and ``offsets``, and any ``entropy``, ``ref_log_probs`` and ``branch``.
     - ``turns``: the number of replies.
     - ``turn_rewards``: a reward for each turn, which is NaN if the turn was not scored.
     - ``turn_starts`` and ``turn_ends``: turn ``t`` sampled ``tokens[starts[t] : ends[t]]``.
@@ -117,9 +118,9 @@ def episodes(rollout: TensorDictBase) -> Episodes:
         if has(rollout, key):
             out.set(key, at_end(values(rollout, key)))
     out.set("response", at_end(replies(rollout)))
-    for name, key in _PER_TOKEN.items():
+    for name, (key, dtype) in _PER_TOKEN.items():
         if has(rollout, key):
-            out.set((name, "full"), column(_aligned(values(rollout, key), lengths, taken)))
+            out.set((name, "full"), column(_aligned(values(rollout, key), lengths, taken, dtype)))
     out["reward"] = total(("next", "reward"))
     for name in rollout.get(("next", "rewards"), {}).keys():  # noqa: SIM118
         out["rewards", name] = total(("next", "rewards", name))
@@ -182,9 +183,11 @@ def _has_time(rollout: TensorDictBase) -> bool:
     return torch.equal(turn, torch.arange(len(turn))) and len(rollout["group"].unique()) == 1
 
 
-def _aligned(cells: list[Tensor | None], lengths: list[int], taken: list[range]) -> list[Tensor]:
+def _aligned(
+    cells: list[Tensor | None], lengths: list[int], taken: list[range], dtype: torch.dtype
+) -> list[Tensor]:
     """Each turn's values for its response, at their places among the episode's tokens."""
-    rows = [torch.zeros(lengths[own[-1]]) for own in taken]
+    rows = [torch.zeros(lengths[own[-1]], dtype=dtype) for own in taken]
     for row, own in zip(rows, taken, strict=True):
         for step in own:
             if (cell := cells[step]) is not None:

@@ -68,13 +68,14 @@ def _against_others(batch: TensorDict, reaches: Iterable[np.ndarray], gamma: flo
     turns, masks = _turns(batch), values(batch, ("masks", "full"))
     returns = _returns_to_go(batch["reward"], [rewards for rewards, _ in turns], gamma)
     scored, credit = ~np.isnan(returns[:, 0]), []
-    for row, reach in enumerate(reaches):
+    for row, (reach, shared) in enumerate(zip(reaches, _shared_draws(batch), strict=True)):
         ends, others = turns[row][1], scored & (reach >= 0) & scored[row]
         others[row] = False
-        reach = reach[others]
+        reach, shared = reach[others], shared[others]
         # The credit can change only at these positions, so it is worked out once for each.
-        starts = np.unique([0, *ends[:-1], *np.unique(reach) + 1])
-        nearness = np.minimum(reach, starts[:, None])
+        starts = np.unique([0, *ends[:-1], *np.unique(reach) + 1, *np.unique(shared)])
+        # An episode that holds the same draw of a token owes its return to that token too.
+        nearness = np.where(shared <= starts[:, None], np.minimum(reach, starts[:, None]), -1)
         pool = nearness == nearness.max(1, keepdims=True, initial=0)
         turn = ends[:-1].searchsorted(starts, "right")
         # A mean of differences is exactly 0 for equal returns; a difference from a mean is not.
@@ -105,6 +106,14 @@ def _returns_to_go(totals: Tensor, rewards: list[np.ndarray], gamma: float) -> n
         for turn in reversed(range(len(earlier))):
             table[row, turn] = earlier[turn] + gamma * table[row, turn + 1]
     return table
+
+
+def _shared_draws(batch: TensorDict) -> Iterable[np.ndarray]:
+    """For each episode, up to which position every episode was on the same branch with it."""
+    if not has(batch, ("branch", "full")):
+        return [np.zeros(len(batch), int)] * len(batch)
+    groups, lengths = batch["group"].numpy(), _common_prefixes(values(batch, ("branch", "full")))
+    return (own * (groups == group) for own, group in zip(lengths, groups, strict=True))
 
 
 def _common_prefixes(rows: Sequence[Tensor]) -> Iterator[np.ndarray]:

@@ -70,7 +70,14 @@ def of_episodes(batch: TensorDict) -> dict[str, Any]:
         "response_tokens": int(mask.sum()) / len(batch),
         "truncated": _mean(batch["truncated"]),
         "no_spread": 1 - len(groups[has_spread(batch)].unique()) / len(groups.unique()),
+        **({"sampled_tokens": _distinct_draws(batch)} if "branch" in batch else {}),
     }
+
+
+def _distinct_draws(batch: TensorDict) -> int:
+    """How many tokens a branched rollout sampled. One that several rows hold counts once."""
+    rows = zip(batch["group"].tolist(), values(batch, ("branch", "full")), strict=True)
+    return len({(group, at, n) for group, row in rows for at, n in enumerate(row.tolist()) if n})
 
 
 def of_updates(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:

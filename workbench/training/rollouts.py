@@ -1,6 +1,6 @@
 """A policy's scored episodes as a source of batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,7 +30,12 @@ class Rollouts:
             policy's after each update.
         seed: Seeds the sampling.
         resample: How many more batches a step may draw to replace groups with no spread.
+
+    Attributes:
+        branch: For tree rollouts, a function like ``wb.branched`` that wraps the sampler.
     """
+
+    branch: Callable[[ChatPolicy], ChatPolicy] | None = None
 
     def __init__(
         self, env: EnvBase, policy: Trainable, sampler: Generator, seed: int, resample: int = 0
@@ -60,7 +65,7 @@ class Rollouts:
     def draw(self) -> TensorDict:
         """The episodes of the env's next prompts."""
         with self.acting() as actor:
-            return episodes(self.env.rollout(policy=actor))
+            return episodes(self.env.rollout(policy=self.branch(actor) if self.branch else actor))
 
     @contextmanager
     def acting(self) -> Iterator[ChatPolicy]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from workbench.chat.branching import branched
 from workbench.chat.interfaces import Generator, Trainable
 from workbench.chat.policy import ChatPolicy
 from workbench.envs.base import EnvBase
@@ -46,6 +47,8 @@ class GRPOTrainer(PolicyLoop):
             ``WeightReceiver``, it gets the policy's weights after each step.
         credit: Which tokens get the credit for a reward: ``"episode"``, ``"turn"``, ``"tree"``,
             or a function like those of ``wb.credit``.
+        branch: Sample each group as a tree that forks at ``"turns"`` or at uncertain ``"tokens"``.
+            For other options, pass a function such as ``partial(wb.branched, width=3)``.
         **settings: The fields of ``wb.Settings``, such as ``lr``, ``kl`` and ``seed``.
     """
 
@@ -66,11 +69,13 @@ class GRPOTrainer(PolicyLoop):
         callbacks: Sequence[Callable[[Run], Any]] = (),
         sampler: Generator | None = None,
         credit: str | Credit = "episode",
+        branch: str | Callable[[ChatPolicy], ChatPolicy] | None = None,
         **settings: Any,
     ) -> None:
         if not callable(credit) and credit not in tuple(CREDITS):
             raise ValueError(f"credit must be episode, turn, tree or a function, not {credit!r}.")
-        self._credit, assign = credit, credit if callable(credit) else CREDITS[credit]
+        assign = credit if callable(credit) else CREDITS[credit]
+        self._choices = {"credit": credit, "branch": branch}
         chosen, sampler = Settings(**settings), policy if sampler is None else sampler
         precisions = provenance.precision(policy), str(getattr(sampler, "dtype", ""))
         if chosen.importance_cap is None and any(name.endswith("16") for name in precisions):
@@ -92,6 +97,10 @@ class GRPOTrainer(PolicyLoop):
         source = self.make_source(env, policy, sampler, chosen.seed, loss.objective.resample)
         with source.acting() as actor:
             env.bind(actor)
+            if branch is not None:
+                source.branch = branch if callable(branch) else partial(branched, at=branch)
+                source.branch(actor)  # Bad options are refused before the run's folder is made.
+                _check_branching(source, branch)
             if actor.max_new_tokens >= (context := actor.context_length or math.inf):
                 logger.warning(
                     f"max_new_tokens is {actor.max_new_tokens}, but a prompt and its reply must "
@@ -116,13 +125,14 @@ class GRPOTrainer(PolicyLoop):
 
     def describe(self) -> dict[str, Any]:
         config = super().describe() | {"objective": self._preset} | self.objective.describe()
-        config |= {"max_new_tokens": self.source.max_new_tokens, "credit": name_of(self._credit)}
+        config |= {"max_new_tokens": self.source.max_new_tokens}
+        config |= {key: name_of(choice) for key, choice in self._choices.items()}
         return config | {"sampler": type(self.sampler).__name__} | provenance.of_env(self.env)
 
     def identify(self) -> dict[str, Any]:
         config, base = super().identify(), chat_env(self.env)
         config["details"] |= provenance.settings_of(
-            env=base, transforms=self.env.transforms, objective=self.objective, credit=self._credit
+            env=base, transforms=self.env.transforms, objective=self.objective, **self._choices
         )
         config["data_digest"] = provenance.rows_digest(base.prompts)
         config["eval_digest"] = self.eval_prompts and provenance.rows_digest(self.eval_prompts)
@@ -149,6 +159,13 @@ def _check_sampler(sampler: Generator, policy: Trainable) -> None:
             "The sampler has another chat template, template_args, inline_tools or stop ids than "
             "the policy. Give both the same."
         )
+
+
+def _check_branching(source: Rollouts, branch: object) -> None:
+    if type(source).draw is not Rollouts.draw:
+        raise ValueError("Only episodes sampled in this process can branch. Leave out branch=.")
+    if branch == "turns" and chat_env(source.env).max_turns == 1:
+        raise ValueError("Episodes of one turn cannot branch at turns. Use branch='tokens'.")
 
 
 def _check_env(env: EnvBase, settings: Settings) -> None:

@@ -1,0 +1,182 @@
+import sys
+from functools import partial
+from itertools import count
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+import workbench as wb
+from tests.chat.helpers import Scripted
+from tests.tiny import plain_log_probs, tiny_policy
+from tests.torchrun import torchrun
+from tests.training.setups import make_env, make_trainer, weights
+from workbench.chat.branching import branched
+from workbench.chat.ragged import values
+from workbench.distributed import ranks
+from workbench.envs.chat.game import GameEnv
+from workbench.runs.metrics import of_episodes
+from workbench.training.rollouts import Rollouts
+
+
+def talk(user=lambda history: "more", **options):
+    return make_env(user=user, **dict(group_size=8, prompts_per_batch=2, max_turns=3) | options)
+
+
+def asked(policy):
+    return [len(prompts) for prompts in policy.seen]
+
+
+@pytest.mark.parametrize(("width", "samples"), [(2, [4, 8, 16]), (3, [6, 16, 16])])
+def test_each_turn_divides_the_branches(width, samples):
+    policy = Scripted(["same"])
+    batch = wb.episodes(talk().rollout(policy=branched(policy, width=width)))
+    assert asked(policy) == samples and len(batch) == 16
+    assert of_episodes(batch)["sampled_tokens"] == 5 * sum(samples)
+
+
+def test_rows_that_are_told_different_things_go_their_own_ways():
+    policy, numbers = Scripted(["same"]), count()
+    talk(lambda history: str(next(numbers))).rollout(policy=branched(policy))
+    assert asked(policy) == [4, 16, 16]
+
+
+def test_a_branch_goes_on_through_a_tool_call():
+    call = '<tool_call>\n{"name": "calculator", "arguments": {"expression": "6*7"}}\n</tool_call>'
+    policy = Scripted([call, "done"])
+    policy.format.inline_tools = True
+    env = wb.ChatEnv(["Go"], 8, 1, tools=[wb.calculator])
+    batch = wb.episodes(env.rollout(policy=branched(policy)))
+    assert asked(policy) == [2, 4]
+    assert [history[-2].content for history in batch["history", "full"]] == ["42"] * 8
+
+
+@pytest.mark.parametrize("path", ["tree", "padded"])
+def test_a_fork_at_a_token_samples_only_what_follows_it(path, monkeypatch):
+    policy, drawn = tiny_policy(max_new_tokens=5, path=path), []
+    plain = wb.episodes(talk().rollout(policy=policy))
+    tracks = zip(plain["entropy", "full"], plain["masks", "full"], strict=True)
+    threshold = float(torch.cat([track[mask] for track, mask in tracks]).quantile(0.7))
+    sample = policy.sample
+
+    def counting(*arguments):
+        samples = sample(*arguments)
+        drawn.extend(len(each.tokens) for each in samples)
+        return samples
+
+    monkeypatch.setattr(policy, "sample", counting)
+    batch = wb.episodes(talk().rollout(policy=branched(policy, "tokens", entropy=threshold)))
+    row = of_episodes(batch)
+    assert row["sampled_tokens"] == sum(drawn) < row["response_tokens"] * len(batch)
+    assert row["response_tokens"] <= 15
+    forks = 0
+    views = ("tokens", "masks", "log_probs", "entropy", "branch")
+    for tokens, mask, scores, entropy, branch in zip(
+        *(values(batch, (view, "full")) for view in views), strict=True
+    ):
+        torch.testing.assert_close(scores, plain_log_probs(policy.model, tokens) * mask)
+        inside = mask[1:] & mask[:-1] & (branch.diff() != 0)
+        assert torch.equal(branch != 0, mask) and (entropy[1:][inside] >= threshold).all()
+        forks += int(inside.sum())
+    assert forks
+
+
+@pytest.mark.parametrize("branch", ["turns", partial(branched, at="tokens", width=3)])
+def test_a_trainer_branches_and_resumes(branch, tmp_path):
+    def train(steps, **options):
+        options = dict(credit="tree", branch=branch, max_age=1, minibatches=2) | options
+        trainer = make_trainer(env=talk(), **options)
+        return trainer.train(steps, progress=False).metrics[-1], weights(trainer.policy)
+
+    row, _ = train(1, out=tmp_path)
+    assert row["sampled_tokens"] < row["response_tokens"] * row["episodes"]
+    assert row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0
+    with pytest.raises(ValueError, match=r"has branch=.*, not None"):
+        train(2, out=tmp_path, resume=True, branch=None)
+    assert torch.equal(train(2, out=tmp_path, resume=True)[1], train(2)[1])
+
+
+def test_what_cannot_branch_is_refused():
+    class Blind(Scripted):
+        def sample(self, prompts, max_new_tokens):
+            samples = super().sample(prompts, max_new_tokens)
+            return [wb.Sample(each.tokens, each.log_probs, "stop") for each in samples]
+
+    class Elsewhere(wb.GRPOTrainer):
+        def make_source(self, *arguments):
+            return type("Far", (Rollouts,), {"draw": lambda self: None})(*arguments)
+
+    policy = Blind(["a"])
+    assert len(talk().rollout(policy=branched(policy))) == 16
+    faults = {
+        "needs their entropy": lambda: talk().rollout(policy=branched(policy, "tokens")),
+        "an env's groups": lambda: branched(policy)(
+            TensorDict(text={"prompt": ["a"]}, batch_size=[1])
+        ),
+        "width": lambda: branched(policy, width=1),
+        "entropy must be": lambda: branched(policy, entropy=float("nan")),
+        "needs a ChatPolicy": lambda: branched(lambda td: td),
+        "'turns' or 'tokens', not at True": lambda: make_trainer(branch=True),
+        "one turn cannot branch": lambda: make_trainer(branch="turns"),
+        "in this process": lambda: Elsewhere(tiny_policy(), talk(), branch="turns"),
+    }
+    for message, fault in faults.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            fault()
+
+
+def test_a_branched_policy_has_the_temperature_of_its_policy():
+    policy = Scripted(["a"])
+    branched(policy).temperature = 0.5
+    assert policy.temperature == branched(policy).temperature == 0.5
+
+
+def test_evaluation_samples_independently():
+    policy = Scripted(["a"])
+    wb.evaluate(branched(policy), talk(), ["held out"], samples=4)
+    assert asked(policy) == [4, 4, 4]
+
+
+def test_each_row_of_a_branch_plays_its_own_game():
+    class Sum:
+        def reset(self, seed):
+            self.total = 0
+            return "Say a number.", {}
+
+        def step(self, reply):
+            self.total += int(reply)
+            return "Again.", self.total, False, False, {}
+
+    numbers = count(1)
+    policy = Scripted(lambda prompt: str(next(numbers)))
+    rollout = GameEnv(Sum, 4, 1, max_turns=2).rollout(policy=branched(policy))
+    assert [own.tolist() for own in wb.turn_rewards(rollout)] == [[1, 4], [1, 5], [2, 7], [2, 8]]
+    # The first turn is measured against the other branch, and the second against the sibling.
+    batch = wb.episodes(rollout)
+    credit = wb.credit.by_tree(batch)[0][batch["turn_starts"][0]]
+    assert credit.tolist() == [5 - 9.5, 4 - 5]
+
+
+def test_a_mixture_of_envs_branches():
+    env = wb.MixedEnv(a=talk(rows=["a"]), b=talk(rows=["b"], max_turns=2))
+    row = make_trainer(env=env, credit="tree", branch="turns").train(1, False).metrics[0]
+    assert row["sampled_tokens"] < row["response_tokens"] * row["episodes"]
+
+
+def trained_on_a_tree():
+    trainer = make_trainer(env=talk(), credit="tree", branch="turns", minibatches=2, lr=1e-3)
+    rows = trainer.train(2, progress=False).metrics
+    return [[row[key] for key in ("reward", "sampled_tokens", "grad_norm")] for row in rows]
+
+
+def test_two_ranks_train_on_a_tree_as_one_process_does(tmp_path):
+    code, output = torchrun(2, "-m", "tests.chat.test_branching", tmp_path / "found.pt")
+    assert code == 0, output
+    found = torch.load(tmp_path / "found.pt")
+    torch.testing.assert_close(found, trained_on_a_tree(), rtol=1e-3, atol=0)
+
+
+if __name__ == "__main__":
+    found = trained_on_a_tree()
+    if ranks.rank() == 0:
+        torch.save(found, sys.argv[1])
