@@ -92,6 +92,11 @@ class DataTrainer(PolicyLoop, ABC):
             raise ValueError(
                 "eval_every and keep_best need held-out data: pass eval_rows, eval_pairs or --eval."
             )
+        if getattr(policy, "input_mode", None) == "text":
+            raise ValueError(
+                "This data is trained through the chat template, which input_mode='text' would "
+                "bypass in sampling. Leave it out, and give a base model's tokenizer a template."
+            )
         self._digests = {"data_digest": rows_digest(rows)}
         self._digests["eval_digest"] = rows_digest(eval_rows or ())
         self.source = Batches(self.encode(policy, rows), batch_size, chosen.seed)
