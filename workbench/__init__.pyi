@@ -9,6 +9,7 @@ from .buffers.storage import ListStorage as ListStorage
 from .buffers.sum_tree import SumTree as SumTree
 from .buffers.tensor_storage import LazyMemmapStorage as LazyMemmapStorage
 from .buffers.tensor_storage import LazyTensorStorage as LazyTensorStorage
+from .chat.branching import branched as branched
 from .chat.format import ChatFormat as ChatFormat
 from .chat.history import ChatHistory as ChatHistory
 from .chat.history import History as History
@@ -33,6 +34,8 @@ from .cluster.start import start_ray as start_ray
 from .cluster.trainer import AsyncGRPOTrainer as AsyncGRPOTrainer
 from .cluster.transform import RayTransform as RayTransform
 from .cluster.workers import RolloutWorkers as RolloutWorkers
+from .data.pairs import load_conversations as load_conversations
+from .data.pairs import load_pairs as load_pairs
 from .data.prompts import load_prompts as load_prompts
 from .distributed.ranks import on_first_rank as on_first_rank
 from .envs.base import EnvBase as EnvBase
@@ -40,6 +43,7 @@ from .envs.batched import ParallelEnv as ParallelEnv
 from .envs.batched import SerialEnv as SerialEnv
 from .envs.chat.calculator import calculator as calculator
 from .envs.chat.env import ChatEnv as ChatEnv
+from .envs.chat.game import GameEnv as GameEnv
 from .envs.chat.mcp import MCPTools as MCPTools
 from .envs.chat.mixed import MixedEnv as MixedEnv
 from .envs.chat.sandbox import PythonTool as PythonTool
@@ -77,8 +81,10 @@ from .objectives.classic.policies import EpsilonGreedyPolicy as EpsilonGreedyPol
 from .objectives.classic.policies import TanhNormalPolicy as TanhNormalPolicy
 from .objectives.classic.soft import REDQLoss as REDQLoss
 from .objectives.classic.soft import SACLoss as SACLoss
+from .objectives.distillation import DistillLoss as DistillLoss
 from .objectives.grpo import GRPOLoss as GRPOLoss
 from .objectives.grpo import score as score
+from .objectives.preference import DPOLoss as DPOLoss
 from .objectives.presets import Objective as Objective
 from .objectives.returns import gae as gae
 from .objectives.returns import td0_return as td0_return
@@ -91,17 +97,22 @@ from .tasks.catalog import gsm8k as gsm8k
 from .tasks.catalog import reasoning_gym as reasoning_gym
 from .tasks.correct import AnswerReward as AnswerReward
 from .tasks.countdown import countdown as countdown
+from .tasks.guess import GuessNumber as GuessNumber
 from .tasks.largest import largest_number as largest_number
 from .tasks.probe import probe_reward as probe_reward
 from .tasks.shaped import ShapedCorrectnessReward as ShapedCorrectnessReward
 from .tasks.trl_reward import TRLReward as TRLReward
 from .training.collector import Collector as Collector
+from .training.distillation import DistillTrainer as DistillTrainer
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
 from .training.loggers import TensorBoard as TensorBoard
 from .training.loop import Algorithm as Algorithm
 from .training.loop import Loop as Loop
+from .training.reward_model import RewardTrainer as RewardTrainer
 from .training.settings import Settings as Settings
+from .training.supervised import DPOTrainer as DPOTrainer
+from .training.supervised import SFTTrainer as SFTTrainer
 from .training.trainer import GRPOTrainer as GRPOTrainer
 from .transforms.actions import ActionScaling as ActionScaling
 from .transforms.episode import RewardScaling as RewardScaling
@@ -113,6 +124,7 @@ from .transforms.observations import CatFrames as CatFrames
 from .transforms.observations import ObservationNorm as ObservationNorm
 from .transforms.rename import RenameTransform as RenameTransform
 from .transforms.reward import Reward as Reward
+from .transforms.reward_model import RewardModel as RewardModel
 from .views.browser import browse as browse
 from .views.comparison import compare as compare
 from .views.curves import learning_curve as learning_curve

@@ -72,9 +72,16 @@ def main(
     print("| Game | Credit | Sampled tokens | CPU seconds |\n|---|---|---|---|")
     for game in games:
         for credit in credits:
-            tokens, seconds, r = zip(*(learn(game, credit, seed, lr) for seed in seeds), strict=True)
-            print([round(fmean(r[0][i:i+5]),2) for i in range(0,len(r[0]),5)], time.process_time())
-            cells = (f"{median(x):,.0f} ({min(x):,.0f} to {max(x):,.0f})" for x in (tokens, seconds))
+            tokens, seconds, r = zip(
+                *(learn(game, credit, seed, lr) for seed in seeds), strict=True
+            )
+            print(
+                [round(fmean(r[0][i : i + 5]), 2) for i in range(0, len(r[0]), 5)],
+                time.process_time(),
+            )
+            cells = (
+                f"{median(x):,.0f} ({min(x):,.0f} to {max(x):,.0f})" for x in (tokens, seconds)
+            )
             print(f"| {game} | {credit} |", *(f"{cell} |" for cell in cells), flush=True)
 
 

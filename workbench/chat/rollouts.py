@@ -124,6 +124,8 @@ def episodes(rollout: TensorDictBase) -> Episodes:
     out["reward"] = total(("next", "reward"))
     for name in rollout.get(("next", "rewards"), {}).keys():  # noqa: SIM118
         out["rewards", name] = total(("next", "rewards", name))
+    for name in rollout.get(("next", "reasons"), {}).keys():  # noqa: SIM118
+        out.set(("reasons", name), at_end(values(rollout, ("next", "reasons", name))))
     out["group"] = grid("group", 0)[:, 0].clone()
     out["policy_version"] = grid("policy_version", 0).amin(1)
     # A rollout that `max_steps` stopped leaves episodes that are neither terminated nor truncated.

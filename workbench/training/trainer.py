@@ -56,6 +56,10 @@ class GRPOTrainer(PolicyLoop):
     algorithm: GRPO
     env, sampler = held_by("source", "env", "sampler")
     loss, objective, buffer = held_by("algorithm", "loss", "objective", "buffer")
+    # A subclass that learns from more than rewards replaces these.
+    _make_loss: Callable[..., GRPOLoss] = GRPOLoss
+    _make_algorithm: Callable[..., GRPO] = GRPO
+    _needs_rewards = True
 
     def __init__(
         self,
@@ -84,7 +88,7 @@ class GRPOTrainer(PolicyLoop):
         if (chosen.eval_every or chosen.keep_best) and eval_prompts is None:
             needy = "eval_every" if chosen.eval_every else "keep_best"
             raise ValueError(f"{needy} needs held-out prompts: pass eval_prompts, or --eval.")
-        loss = GRPOLoss(
+        loss = self._make_loss(
             policy,
             objective,
             kl=chosen.kl,
@@ -93,7 +97,7 @@ class GRPOTrainer(PolicyLoop):
             importance_cap=chosen.importance_cap,
         )
         _check_sampler(sampler, policy)
-        _check_env(env, chosen)
+        _check_env(env, chosen, self._needs_rewards)
         source = self.make_source(env, policy, sampler, chosen.seed, loss.objective.resample)
         with source.acting() as actor:
             env.bind(actor)
@@ -108,7 +112,7 @@ class GRPOTrainer(PolicyLoop):
                 )
         self.eval_prompts = eval_prompts
         self._preset = objective if isinstance(objective, str) else "custom"
-        algorithm = partial(GRPO, loss, chosen, source, assign)
+        algorithm = partial(self._make_algorithm, loss, chosen, source, assign)
         super().__init__(policy, source, algorithm, out, resume, callbacks, self._accuracy, True)
         source.sync()
 
@@ -168,13 +172,13 @@ def _check_branching(source: Rollouts, branch: object) -> None:
         raise ValueError("Episodes of one turn cannot branch at turns. Use branch='tokens'.")
 
 
-def _check_env(env: EnvBase, settings: Settings) -> None:
+def _check_env(env: EnvBase, settings: Settings, needs_rewards: bool) -> None:
     base = chat_env(env)
-    if base.group_size < 2:
+    if needs_rewards and base.group_size < 2:
         raise ValueError(
             "A group of one has nothing to be compared with. Use group_size=2 or more."
         )
-    if type(env) is ChatEnv:  # A subclass may give rewards itself.
+    if needs_rewards and type(env) is ChatEnv:  # A subclass may give rewards itself.
         raise ValueError("This env gives no reward. Use env.append_transform(wb.Reward(function)).")
     if (groups := base.prompts_per_batch * (settings.max_age + 1)) % settings.minibatches:
         raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from workbench.chat.history import Message
-from workbench.chat.ragged import values
+from workbench.chat.ragged import column, values
 from workbench.chat.rollouts import replies
 from workbench.chat.sources import HasPrompts
 from workbench.envs.acting import Policy
@@ -16,6 +16,7 @@ from workbench.envs.base import EnvBase
 from workbench.envs.blocking import all_resolved, resolved
 from workbench.envs.graph.terms import RewardTerm
 from workbench.envs.graph.view import View
+from workbench.envs.records import Key
 
 # What an episode supplies. These win over columns of the same name.
 EPISODE = ("response", "prompt", "history", "stop_reason", "response_tokens")
@@ -42,6 +43,7 @@ class Reward(RewardTerm):
         name: Where it is logged, under `("next", "rewards")`. By default, the function's name.
         batched: Call it once, with a list for each argument. It then returns a list.
         shaping: Count it only where something else gave a score, and not in evaluation.
+        reasons: The function returns a score and a text, which the token view shows.
         resources: Names or objects that it needs alone when transforms run concurrently.
     """
 
@@ -56,11 +58,12 @@ class Reward(RewardTerm):
         *,
         batched: bool = False,
         shaping: bool = False,
+        reasons: bool = False,
         resources: Sequence[object] = (),
     ) -> None:
         if not callable(fn):
             raise TypeError(f"Reward takes a function, such as f(response, answer), not {fn!r}.")
-        self.fn, self.batched, self.resources = fn, batched, resources
+        self.fn, self.batched, self.resources, self._gives_reasons = fn, batched, resources, reasons
         self._label = name or _name_of(fn)
         self._fields = list(weight) if isinstance(weight, Mapping) else None
         if isinstance(weight, Mapping):
@@ -71,6 +74,10 @@ class Reward(RewardTerm):
         self.root_keys = ["row", "history", "text", "tokens", "offsets", "masks", "stop_reason"]
         self._parameters, self._takes_all = _parameters_of(fn, self._label)
         self._checked: Any = None
+
+    @property
+    def out_keys(self) -> list[Key]:  # type: ignore[override]
+        return self.term_keys + [("reasons", next(iter(self.weights)))] * self._gives_reasons
 
     def bind(self, env: EnvBase, policy: Policy | None) -> None:
         if not isinstance(env, HasPrompts):
@@ -96,6 +103,7 @@ class Reward(RewardTerm):
     def step(self, root: View, td: View) -> None:
         ended = td["done"].flatten().nonzero().flatten().tolist()
         scores = torch.full((td.batch_size.numel(), len(self.weights)), torch.nan)
+        reasons = [""] * len(scores)
         if ended:
             step = root.to_tensordict()
             rows, texts = values(step, "row"), replies(step)
@@ -103,9 +111,15 @@ class Reward(RewardTerm):
             places = [f"row {i} (prompt {_prompt_of(rows[i])!r:.80})" for i in ended]
             results = self._call(self._arguments(step, rows, texts, ended), places)
             for i, place, result in zip(ended, places, results, strict=True):
+                if self._gives_reasons and result is not None:
+                    if not (isinstance(result, tuple) and len(result) == 2):
+                        raise TypeError(f"it must return (score, reason), not {result!r:.200}")
+                    result, reasons[i] = result[0], str(result[1])
                 scores[i] = self._terms(result, f"{place}, with the response {texts[i]!r:.80}")
-        for key, column in zip(self.term_keys, scores.T, strict=True):
-            td[key] = column.reshape(*td.batch_size, 1).contiguous()
+        for key, term in zip(self.term_keys, scores.T, strict=True):
+            td[key] = term.reshape(*td.batch_size, 1).contiguous()
+        if self._gives_reasons:
+            td[self.out_keys[-1]] = column(reasons, td.batch_size)
 
     def _arguments(
         self, step: Any, rows: list[Any], texts: list[str], ended: list[int]

@@ -36,6 +36,7 @@ class Episode:
     truncated: bool
     answer: object
     messages: Sequence[Message]
+    reasons: dict[str, str]
 
     @property
     def start(self) -> int:
@@ -134,6 +135,7 @@ def read(batch: TensorDictBase, indices: list[int]) -> list[Episode]:
     keys += ("credit", "history")
     full = {key: values(batch, (key, "full")) for key in keys if has(batch, (key, "full"))}
     rows = values(batch, "row") if has(batch, "row") else None
+    reasons = {name: values(batch, ("reasons", name)) for name in batch.get("reasons", {}).keys()}  # noqa: SIM118
     found = []
     for i in indices:
         scores = {"log_prob": full["log_probs"][i].tolist()}
@@ -155,6 +157,7 @@ def read(batch: TensorDictBase, indices: list[int]) -> list[Episode]:
             truncated="truncated" in batch and bool(batch["truncated"][i]),
             answer=rows[i].get("answer") if rows and rows[i] else None,
             messages=full["history"][i] if "history" in full else (),
+            reasons={name: texts[i] for name, texts in reasons.items() if texts[i]},
         )
         found.append(episode)
     return found

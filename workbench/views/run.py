@@ -84,8 +84,8 @@ def values_of(run: "Run", key: str) -> dict[int, float]:
 
 def panels(run: "Run") -> dict[str, str]:
     """What to plot, with the titles: GRPO's nine metrics, or the first twelve of another run."""
-    if run.metrics and "response_tokens" in run.metrics[0]:
-        return TITLES
+    if run.metrics and {"reward", "response_tokens"} <= (first := run.metrics[0]).keys():
+        return TITLES | ({"teacher_kl": "KL to the teacher"} if "teacher_kl" in first else {})
     keys = [key for row in run.metrics for key in row] + list(run.summary.get("before") or ())[:1]
     shown = [key for key in dict.fromkeys(keys) if key != "step" and "seconds/" not in key]
     return {key: TITLES[key] if key == "seconds" else key for key in shown[:12]}

@@ -225,4 +225,5 @@ def _facts(episode: Episode) -> list[str]:
     verdict = "not scored" if math.isnan(episode.reward) else f"advantage {episode.advantage:+.2f}"
     terms = episode.terms if len(episode.terms) > 1 else {}
     named = [f"{name} {'–' if math.isnan(v) else format(v, '.3g')}" for name, v in terms.items()]
-    return [verdict, *named] + ["cut off"] * episode.truncated
+    reasons = [f"{name}: {' '.join(text.split())}" for name, text in episode.reasons.items()]
+    return [verdict, *named] + ["cut off"] * episode.truncated + reasons
