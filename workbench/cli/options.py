@@ -139,12 +139,8 @@ def append_rewards(env: "wb.EnvBase", reward: str, correct: str | None = None) -
         file, _, function = name.rpartition(":")
         if not file.endswith(".py") or not function:
             raise ValueError(f"{flag} must be 'answer' or FILE.py:FUNCTION, not {name!r}.")
-        module = load(Path(file).expanduser())
-        if not hasattr(module, function):
-            homes = {key: getattr(value, "__module__", "") for key, value in vars(module).items()}
-            own = ", ".join(key for key, home in homes.items() if home == module.__name__)
-            raise ValueError(f"{file} has no function {function!r}. It has: {own or 'none'}.")
-        return getattr(module, function), function
+        path = Path(file).expanduser()
+        return _member(load(path), path, function), function
 
     found, label = find("--reward", reward)
     term = found if isinstance(found, wb.Transform) else wb.Reward(found, name=label)
@@ -170,3 +166,12 @@ def _import(path: Path) -> ModuleType:
     except Exception as error:
         raise ImportError(f"{path} cannot be run: {type(error).__name__}: {error}") from error
     return module
+
+
+def _member(module: ModuleType, path: Path, name: str) -> Any:
+    if not hasattr(module, name):
+        own = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        raise ValueError(f"{path} has no function {name!r}. It has: {', '.join(own) or 'none'}.")
+    return getattr(module, name)
