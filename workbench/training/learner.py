@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ class Learner(ABC):
         rate = self.lr * self.settings.lr_factor(self.steps + 1)
         self.optimizer.param_groups[0]["lr"] = rate
         return rate
+
+    def auditing(self, wanted: bool = True) -> AbstractContextManager[list[float]]:
+        """A block around a backward pass, which yields its gaps from the model's own forward."""
+        audit = getattr(self.policy, "auditing", None)  # A policy of the user's own may have none.
+        return audit() if wanted and audit else nullcontext([])
 
     def apply_gradients(self) -> float:
         """Clip the policy's gradient and take an optimiser step. Returns the gradient's length."""
