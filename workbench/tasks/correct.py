@@ -93,16 +93,29 @@ class AnswerCheck:
         alike = 2 * sum(_spaced(gold) in self.labels for gold in golds) > len(golds)
         if not self._given and (not alike or len(golds) > self._size):
             self.labels, self._size = _labels_among(golds), len(golds)
-        unpaid = [] if self._warned else [i for i, row in enumerate(rows) if not _payable(row)]
-        if unpaid:
-            self._warned = True
-            warnings.warn(
-                f"In {len(unpaid)} of {len(rows)} rows the built-in checker finds no final answer "
-                f"that it could pay, as in row {unpaid[0]}: {rows[unpaid[0]]['answer']!r:.100}. "
-                "Name a column of short answers with answer_column= (--answer-column), or write a "
-                "reward function.",
-                stacklevel=2,
-            )
+        self._warned = self._warned or warn_of_unpayable_rows(rows)
+
+
+def warn_of_unpayable_rows(rows: Sequence[Mapping[str, Any]]) -> bool:
+    """Warn if the built-in checker could not pay some rows' own answers, and say if it did."""
+    if unpaid := [i for i, row in enumerate(rows) if not _payable(row)]:
+        warnings.warn(
+            f"In {len(unpaid)} of {len(rows)} rows the built-in checker finds no final answer "
+            f"that it could pay, as in row {unpaid[0]}: {rows[unpaid[0]]['answer']!r:.100}. "
+            "Name a column of short answers with answer_column= (--answer-column), or write a "
+            "reward function.",
+            stacklevel=2,
+        )
+    return bool(unpaid)
+
+
+def check_answers(env: Any) -> None:
+    """Check the rows of an env whose reward function calls ``answers_match`` by itself."""
+    for part in getattr(env, "envs", {"": env}).values():
+        functions = (getattr(term, "fn", None) for term in getattr(part, "transforms", ()))
+        codes = [fn.__code__ for fn in functions if hasattr(fn, "__code__")]
+        if any({"answers_match", "answer"} <= {*c.co_names, *c.co_varnames} for c in codes):
+            warn_of_unpayable_rows(part.prompts)
 
 
 def _payable(row: Mapping[str, Any]) -> bool:
