@@ -1,0 +1,25 @@
+"""These tests run in a process that has the simulated device, which test_modes.py starts.
+
+To run some alone: WORKBENCH_SIM=cuda pytest tests/devices/on_device -k NAME
+"""
+
+import os
+
+import pytest
+
+if "WORKBENCH_SIM" in os.environ:
+    from tests.devices import simulation
+
+    simulation.install(os.environ["WORKBENCH_SIM"])
+else:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture
+def card():
+    """The device, with an empty account. A change to its capacity lasts for one test."""
+    capacity = simulation.card.capacity
+    simulation.card.clear()
+    yield simulation.card
+    simulation.card.capacity = capacity
+    simulation.card.watchers.clear()
