@@ -152,7 +152,7 @@ def test_a_killed_process_resumes_bit_for_bit(monkeypatch):
         ("train.jsonl --steps 0", "--steps must be 1 or more"),
         ("train.jsonl --temperature 0", "temperature above 0"),
         ("train.jsonl --group-size 1", "--group-size must be 2 or more"),
-        ("train.jsonl --lora -1", "rank must be 1 or more"),
+        ("train.jsonl --lora -1", "--lora must be 1 or more"),
         ("train.jsonl --dtype float16", "underflow in float16"),
         ("train.jsonl --device meta", "device 'meta' cannot be used"),
         ("train.jsonl --eval-every 2", "needs held-out prompts"),

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -32,16 +33,21 @@ class Columns:
     encoding: str | None = None
     """The encoding of a text file that is not Unicode."""
 
-    def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
+    def read(self, source: str, loader: Callable[..., list[Any]]) -> list[dict[str, Any]]:
+        """What ``loader`` makes of the source, with its warnings and errors worded for a shell."""
         options = vars(self).copy()
         options["columns"] = [name for word in self.columns or () for name in word.split(",")]
         with warnings.catch_warnings(record=True) as doubts:
             try:
-                rows = wb.load_prompts(source, **options)
+                rows = loader(source, **options)
             except ValueError as error:
                 raise ValueError(self._with_flags(error)) from None
         for doubt in doubts:
             print(f"warning: {self._with_flags(doubt.message)}", file=sys.stderr)
+        return rows
+
+    def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
+        rows = self.read(source, wb.load_prompts)
         if "answer" in checks and all(row["answer"] is None for row in rows):
             raise ValueError(
                 f"{source} has no answers to check. Its other columns are {list(rows[0])[2:]}. "
