@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from workbench.chat.predictions import Predictions
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers.head import from_logits
 from workbench.wrappers.live import evaluating
@@ -26,14 +27,20 @@ class PaddedModel:
         self.device = causal_lm(model).get_input_embeddings().weight.device
         self._takes = inspect.signature(type(causal_lm(model)).forward).parameters
 
+    def predict(self, tokens: Sequence[Tensor], masks: Sequence[Tensor]) -> tuple[Predictions, int]:
+        """The masked tokens' predictions, and the number of tokens that it took."""
+        mask = self._pad(masks)[:, 1:]
+        logits = self._logits([row[:-1] for row in tokens])[mask]
+        rows = torch.arange(len(logits), device=self.device)
+        return Predictions(logits, rows, nn.Identity()), mask.numel()
+
     def score(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor], temperature: float, entropy: bool
     ) -> tuple[Tensor, int]:
         """Scores of the masked tokens, row after row, and the number of tokens that it took."""
-        ids, mask = self._pad(tokens), self._pad(masks)[:, 1:]
-        logits = self._logits([row[:-1] for row in tokens])[mask]
-        rows = torch.arange(len(logits), device=self.device)
-        return from_logits(logits, rows, ids[:, 1:][mask], temperature, entropy), mask.numel()
+        (logits, rows, _), computed = self.predict(tokens, masks)
+        targets = self._pad(tokens)[self._pad(masks)]
+        return from_logits(logits, rows, targets, temperature, entropy), computed
 
     def opening_logits(self, tokens: Tensor) -> Tensor:
         return self._logits([tokens])[0]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from workbench._base.arguments import as_count
 from workbench.chat.interfaces import Sample, Sampling
+from workbench.chat.predictions import Measure
 from workbench.distributed import ranks
 from workbench.distributed.shards import Shards, check_same
 from workbench.wrappers import adapters, live, probe, threads
@@ -159,6 +160,16 @@ class Runner(Wrapper):
         rows = self._score(*self._scoring_arguments(tokens, masks, None), entropy=True)
         return [row[:, 0] for row in rows], [row[:, 1] for row in rows]
 
+    def measure(
+        self, tokens: Sequence[Tensor], masks: Sequence[Tensor], function: Measure
+    ) -> list[Tensor]:
+        """A function of each masked token's whole distribution, and 0 elsewhere.
+
+        It is called once for each pass through the model, with that pass's rows.
+        """
+        rows = self._score(*self._scoring_arguments(tokens, masks, None), False, function)
+        return [row[:, 0] for row in rows]
+
     def micro_batches(self, tokens: Sequence[Tensor]) -> list[list[int]]:
         """Row numbers in batches that keep to the token budget on each rank."""
         parts, size = self._passes(tokens), ranks.count() if self._shards else 1
@@ -228,7 +239,12 @@ class Runner(Wrapper):
 
     @ranks.collective
     def _score_on_ranks(
-        self, tokens: list[Tensor], masks: list[Tensor], temperature: float, entropy: bool
+        self,
+        tokens: list[Tensor],
+        masks: list[Tensor],
+        temperature: float,
+        entropy: bool,
+        function: Measure | None,
     ) -> list[Tensor]:
         assert self._shards
         check_same([*tokens, *masks])
@@ -236,7 +252,7 @@ class Runner(Wrapper):
         local.token_budget = sys.maxsize  # A part is one pass, as it is on every other rank.
         used = [row for row, mask in enumerate(masks) if mask.any()]
         scores = self._shards.score(
-            partial(local._score, temperature=temperature, entropy=entropy),
+            partial(local._score, temperature=temperature, entropy=entropy, function=function),
             list(zip(tokens, masks, strict=True)),
             [[used[i] for i in part] for part in self._passes([tokens[row] for row in used])],
             torch.zeros(sum(map(len, tokens)), 1 + entropy, device=self.device),
@@ -245,13 +261,18 @@ class Runner(Wrapper):
         return scores
 
     def _score(
-        self, tokens: Sequence[Tensor], masks: Sequence[Tensor], temperature: float, entropy: bool
+        self,
+        tokens: Sequence[Tensor],
+        masks: Sequence[Tensor],
+        temperature: float,
+        entropy: bool,
+        function: Measure | None = None,
     ) -> list[Tensor]:
         training = threading.get_ident() in self._quick and torch.is_grad_enabled()
         if not training:  # `accumulating` has just looked.
             self._follow_model()
         if self._shards:
-            return self._score_on_ranks(list(tokens), list(masks), temperature, entropy)
+            return self._score_on_ranks(list(tokens), list(masks), temperature, entropy, function)
         quick = self._quick[threading.get_ident()] if training else None
         options = {} if quick is None else {"quick": quick}
         out = [torch.zeros(len(row), 1 + entropy, device=self.device) for row in tokens]
@@ -267,14 +288,13 @@ class Runner(Wrapper):
                 model = PaddedModel(self.model, self.route.viewed)
             if self.gradient_checkpointing and torch.is_grad_enabled() and self.route.viewed:
                 checkpoint_layers(model.model)
+            ids, marks = ([each[row][:end] for row, end in cut] for each in (tokens, masks))
             with self._precision():
-                scores, computed = model.score(
-                    [tokens[row][:end] for row, end in cut],
-                    [masks[row][:end] for row, end in cut],
-                    temperature,
-                    entropy,
-                    **options,
-                )
+                if function is None:
+                    scores, computed = model.score(ids, marks, temperature, entropy, **options)
+                else:
+                    predictions, computed = model.predict(ids, marks, **options)
+                    scores = function(ids, marks, predictions)[:, None]
                 if self._audit is not None and not self._audit[1]:
                     opening = tokens[cut[0][0]][: min(self._audit[0], cut[0][1] - 1)]
                     self._audit[1].append(live.gap(self.model, model.opening_logits, opening))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
+from workbench.chat.predictions import Predictions
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import head, live
 from workbench.wrappers.tree import attention, kernels, shortcuts
@@ -92,6 +93,22 @@ class TreeModel:
             return self.model.get_output_embeddings()(hidden)
         return self.model(inputs_embeds=hidden[None], use_cache=False, return_dict=True).logits[0]
 
+    def predict(
+        self, tokens: Sequence[Tensor], masks: Sequence[Tensor], quick: shortcuts.Pass | None = None
+    ) -> tuple[Predictions, int]:
+        """The masked tokens' predictions, and the number of nodes that it took."""
+        tree = PrefixTree()
+        nodes = {row: tree.insert(tokens[row][:-1].numpy()) for row in depth_first(tokens)}
+        sources = [nodes[row][mask[1:].numpy()] for row, mask in enumerate(masks)]
+        needed, rows = map(self._tensor, np.unique(np.concatenate(sources), return_inverse=True))
+        if quick is not None:
+            quick.apply(
+                self.model.get_decoder(), [tokens[row][:-1] for row in nodes], nodes.values()
+            )
+        hidden = self.hidden(tree, 0, len(tree))
+        self._opening = hidden.detach()[self._tensor(nodes[0][:OPENING])]
+        return Predictions(hidden.index_select(0, needed), rows, self.logits), len(tree)
+
     def score(
         self,
         tokens: Sequence[Tensor],
@@ -101,20 +118,9 @@ class TreeModel:
         quick: shortcuts.Pass | None = None,
     ) -> tuple[Tensor, int]:
         """Scores of the masked tokens, row after row, and the number of nodes that it took."""
-        tree = PrefixTree()
-        nodes = {row: tree.insert(tokens[row][:-1].numpy()) for row in depth_first(tokens)}
-        sources = [nodes[row][mask[1:].numpy()] for row, mask in enumerate(masks)]
-        needed, rows = map(self._tensor, np.unique(np.concatenate(sources), return_inverse=True))
+        (hidden, rows, _), computed = self.predict(tokens, masks, quick)
         targets = torch.cat([row[mask] for row, mask in zip(tokens, masks, strict=True)])
         targets = targets.to(self.device)
-
-        if quick is not None:
-            quick.apply(
-                self.model.get_decoder(), [tokens[row][:-1] for row in nodes], nodes.values()
-            )
-        hidden = self.hidden(tree, 0, len(tree))
-        self._opening = hidden.detach()[self._tensor(nodes[0][:OPENING])]
-        hidden = hidden.index_select(0, needed)
         layer = self.model.get_output_embeddings()
         if (
             self.linear_head
@@ -130,7 +136,7 @@ class TreeModel:
         else:
             words = self._config.vocab_size
             scores = head.chunked(self.logits, words, hidden, rows, targets, temperature, entropy)
-        return scores, len(tree)
+        return scores, computed
 
     def opening_logits(self, tokens: Tensor) -> Tensor:
         """The logits for ``tokens``, which begin the first row that ``score`` was given."""
