@@ -24,7 +24,7 @@ def setup(model: nn.Module) -> int:
         parts += [type(module), type(module).forward]
         for name, value in vars(module).items():
             if isinstance(value, (dict, list, tuple, set)):  # A dict of hooks has numbers as keys.
-                if value and name not in _NOT_SETUP:
+                if value and name not in _NOT_SETUP and "state_dict" not in name:
                     items = [*value, *value.values()] if isinstance(value, dict) else value
                     parts += [name, *(item for item in items if isinstance(item, _PLAIN))]
             elif isinstance(value, _PLAIN):

@@ -66,7 +66,7 @@ class Runner(Wrapper):
         self._sessions: dict[int, tuple[TreeDecoder, object] | None] = {}  # By thread.
         self._audit: tuple[int, list[float]] | None = None  # Set by `auditing`.
         self._shared_base: adapters.SharedBase | None = None  # Set by `reference`.
-        self._asked_path, self._setup = path, live.setup(model)
+        self._asked_path, self._setup, self._follows = path, live.setup(model), True
         self.route = probe.choose_route(model, path)
         self._routes = {self._setup: self.route}
 
@@ -185,7 +185,7 @@ class Runner(Wrapper):
         """Choose the route again if the model has been changed in more than its weights."""
         if self._shared_base is not None:
             self._shared_base.check()
-        if (setup := live.setup(self.model)) == self._setup:
+        if not self._follows or (setup := live.setup(self.model)) == self._setup:
             return
         if self._shards:
             logger.warning(
@@ -250,6 +250,7 @@ class Runner(Wrapper):
         check_same([*tokens, *masks])
         local = self._twin(self.model)
         local.token_budget = sys.maxsize  # A part is one pass, as it is on every other rank.
+        local._follows = False  # A trial on one rank would leave the others waiting.
         used = [row for row, mask in enumerate(masks) if mask.any()]
         scores = self._shards.score(
             partial(local._score, temperature=temperature, entropy=entropy, function=function),
