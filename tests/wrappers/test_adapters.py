@@ -59,9 +59,9 @@ def stacked(model):
     return model
 
 
-def from_saved_adapters(base):
+def from_saved_adapters(base, **options):
     by_hand(trained)(base).save(base.parent / "sft")
-    return load(base.parent / "sft", device="cpu", max_new_tokens=4, seed=0)
+    return load(base.parent / "sft", device="cpu", max_new_tokens=4, seed=0, **options)
 
 
 # name: (how to make the policy, whether its adapters are saved alone)
@@ -88,6 +88,7 @@ CASES = {
         False,
     ),
     "saved adapters": (from_saved_adapters, True),
+    "new on saved adapters, tied": (lambda base: from_saved_adapters(base, lora=2), False),
     "adapter on an adapter": (by_hand(stacked), False),
     "another name": (by_hand(lambda model: peft.get_peft_model(model, lora(), "mine")), False),
     "merged base, tied": (
@@ -132,7 +133,6 @@ def test_it_trains_with_a_kl_term_reloads_and_resumes(name, tmp_path):
     ("make", "message"),
     [
         (by_hand(lambda model: trained(trained(model))), r"Call merge_and_unload\(\)"),
-        (lambda base: from_saved_adapters(base) and load(base.parent / "sft", lora=2), "already"),
         (with_options(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "Activated LoRA"),
         (lambda base: load(base, lora=0), "or None, to train every weight"),
     ],

@@ -80,7 +80,7 @@ def note_base(model: Any) -> None:
         getattr(c, "init_lora_weights", 0) for c in getattr(model, "peft_config", {}).values()
     ]
     if starts and all(start in (True, False, "gaussian", "pissa", "olora") for start in starts):
-        _stored_bases[causal_lm(model)] = _marks(causal_lm(model))
+        _stored_bases.setdefault(causal_lm(model), _marks(causal_lm(model)))
 
 
 def save(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -112,6 +112,13 @@ def merged(model: nn.Module) -> Any:
     whole.config.tie_word_embeddings = whole.config.get_text_config().tie_word_embeddings = False
     whole._hf_peft_config_loaded = False
     vars(whole).pop("peft_config", None)
+    return whole
+
+
+def as_base(model: Any) -> Any:
+    """The model with its adapters merged, to take new ones."""
+    whole = merged(model).to(model.device, model.dtype)
+    _stored_bases[whole] = {"": torch.zeros(0)}  # No stored model is this base.
     return whole
 
 

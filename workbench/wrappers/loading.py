@@ -1,5 +1,6 @@
 """Loading and saving checkpoints, and choosing a device and a precision for them."""
 
+import logging
 import os
 import re
 import textwrap
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import adapters
 from workbench.wrappers.base import refuse_encoder
+
+logger = logging.getLogger("workbench")
 
 
 def pick_device() -> torch.device:
@@ -100,10 +103,11 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tu
 def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
     """The model with new adapters, from a rank or a ``peft.LoraConfig``."""
     if getattr(model, "peft_config", None):
-        raise ValueError(
-            "This model has adapters already. Leave lora out to train them further. For new ones "
-            "on top, load it with peft, call merge_and_unload(), and then get_peft_model."
+        logger.warning(
+            "This model has adapters already. They are merged into it, under the new ones, so it "
+            "will be saved whole. To train the old ones further instead, leave lora out."
         )
+        model = adapters.as_base(model)
     with torch.random.fork_rng(devices=[], enabled=seed is not None):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
