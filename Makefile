@@ -1,24 +1,32 @@
-PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 # Workers of one thread each get more done than one worker with them all.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) -p no:benchmark
 NOTEBOOKS := $(wildcard notebooks/*.py)
+SOURCES := pyproject.toml constraints.txt $(wildcard native/CMakeLists.txt native/*/*)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: setup demo lab test test-unit test-notebooks test-vllm test-install lint docs bench sync
 
 setup: .venv/built
 
-.venv/built: pyproject.toml constraints.txt $(wildcard native/CMakeLists.txt native/*/*)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+# The demo and the notebooks each install only what they need. The tests need everything.
+.venv/built: $(SOURCES)
+	scripts/set-up dev
+	touch .venv/built-demo .venv/built-lab $@
+
+.venv/built-lab: $(SOURCES)
+	scripts/set-up data,gym,lab,ray
+	touch .venv/built-demo $@
+
+.venv/built-demo: $(SOURCES)
+	scripts/set-up
 	touch $@
 
-demo: setup
+demo: .venv/built-demo
 	$(BIN)/workbench demo
 
-lab: setup
+lab: .venv/built-lab
 	$(BIN)/jupyter lab notebooks --ip=127.0.0.1 --LabApp.news_url=None \
 		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate $(ARGS)
 

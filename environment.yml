@@ -18,10 +18,13 @@ dependencies:
   - pytorch>=2.10
   - tensordict>=0.12.2,<0.16
   - transformers>=5.16,<6
+  - chardet>=7.4.3
+  - filelock>=3.13
   - jinja2>=3.1
   - lazy-loader>=0.4
   - matplotlib-base>=3.9
   - numpy>=2.0
+  - psutil>=5.9
   - safetensors>=0.6
   - tqdm>=4.66
   - tyro>=1.0
