@@ -1,15 +1,19 @@
 """A training run and its folder. docs/runs.md describes the format."""
 
+import copy
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from tensordict import TensorDict
+from torch import Tensor
 
 from workbench._base import files
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
+from workbench.chat.ragged import has, values
 from workbench.runs import checkpoints, owned
 from workbench.runs.diagnosis import Diagnosis, diagnose
 
@@ -76,14 +80,27 @@ class Run:
         """With ``keep_best``, the step whose evaluation was the best."""
         return checkpoints.kept(self.path).get("best", {}).get("step") if self.path else None
 
+    @property
+    def models(self) -> dict[int, Path]:
+        """The folder of each model that the run has kept, by its step."""
+        if (path := self.path) is None:
+            return {}
+        kept = [checkpoints.folder_of(path, step) for step in self.checkpoint_steps] + [path]
+        found = {n: each / "model" for each in kept if (n := step_of_model(each / "model"))}
+        # Format 1 does not note the model's step, but a run that has finished saved its last.
+        if self.config["format"] == 1 and self.is_finished and (path / "model").is_dir():
+            return {len(self.metrics): path / "model"} | found
+        return found
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run took all the steps that it was asked for, and any last evaluation."""
+        evaluated = bool(self.summary.get("after")) or not self.summary.get("before")
+        return evaluated and len(self.metrics) >= (self.config.get("steps") or 0)
+
     def model_folder(self, step: int | Literal["best"]) -> Path:
         """Where the model of a kept checkpoint is, for ``from_pretrained`` or ``--model``."""
-        path = self.path
-        kept = (
-            [checkpoints.folder_of(path, n) for n in self.checkpoint_steps] + [path] if path else []
-        )
-        found = {n: each / "model" for each in kept if (n := step_of_model(each / "model"))}
-        number = self.best_step if step == "best" else step
+        found, number = self.models, self.best_step if step == "best" else step
         if number is None or number not in found:
             raise KeyError(
                 f"This run has models for the steps {sorted(found)}, and none for {step!r}. Train "
@@ -91,17 +108,60 @@ class Run:
             )
         return found[number]
 
+    @property
+    def held_out_metric(self) -> str | None:
+        """The name of the evaluations' first figure, as ``eval/NAME`` if training logs NAME too."""
+        before, after = self.summary.get("before"), self.summary.get("after")
+        if (name := next(iter(before or after or ()), None)) is None or not self.metrics:
+            return name
+        if any(f"eval/{name}" in row for row in self.metrics):
+            return f"eval/{name}"
+        # A figure that every step has is training's own, unless every step was evaluated.
+        evaluated = self.config.get("eval_every") == 1 or (
+            after and after[name] == self.metrics[-1].get(name)
+        )
+        is_trainings = all(name in row for row in self.metrics) and not evaluated
+        return f"eval/{name}" if is_trainings else name
+
+    def measured(self, key: str) -> dict[int, float]:
+        """A metric by step, where it was measured. The evaluation before training is at step 0."""
+        found = {row["step"]: row.get(key) for row in self.metrics}
+        if key == self.held_out_metric:
+            for when, step in (("before", 0), ("after", max(found, default=0))):
+                if figures := self.summary.get(when):
+                    found[step] = next(iter(figures.values()))
+        # With no reference, in the loss or in a reward term, GRPO logs a KL of 0.
+        no_reference = self.config.get("kl") == 0 and "kl" not in self.config.get("rewards", ())
+        if key == "kl" and no_reference and not any(found.values()):
+            return {}
+        return {
+            step: value
+            for step, value in sorted(found.items())
+            if isinstance(value, int | float) and math.isfinite(value)
+        }
+
     def diagnose(self) -> Diagnosis:
         """Why the run is not learning, in plain words, with the evidence and a thing to try."""
         return diagnose(self.metrics, self.summary, self.config)
 
-    def to_pandas(self) -> Any:
-        """The metrics as a DataFrame, indexed by step."""
-        try:
-            import pandas
-        except ImportError:
-            raise ImportError("This needs pandas. Install it with: pip install pandas") from None
-        return pandas.DataFrame(self.metrics or {"step": []}).set_index("step")
+    def to_pandas(self, rows: Literal["steps", "episodes"] = "steps") -> Any:
+        """A DataFrame of the metrics, indexed by step, or of the episodes that the run has kept.
+
+        Its ``attrs`` hold the ``config`` and the ``summary``. ``wb.to_pandas`` takes several runs.
+        """
+        pandas = import_pandas()
+        if rows == "steps":
+            frame = pandas.DataFrame(self.metrics or {"step": []}).set_index("step")
+            frame = frame.astype({key: float for key in frame if frame[key].isna().all()})
+        elif rows != "episodes":
+            raise ValueError(f"rows must be 'steps' or 'episodes', not {rows!r}.")
+        elif steps := self.rollout_steps:
+            parts = {step: pandas.DataFrame(_columns(self.rollout(step))) for step in steps}
+            frame = pandas.concat(parts, names=["step", "episode"])
+        else:
+            raise ValueError("This run has kept no episodes. Its metrics are in to_pandas().")
+        frame.attrs = copy.deepcopy({"config": self.config, "summary": self.summary})
+        return frame
 
     def record(self, metrics: dict[str, Any], episodes: TensorDict | None = None) -> None:
         """Add a step, with its episodes if it has any. If writing fails, ``write`` tries again."""
@@ -149,6 +209,38 @@ class Run:
     def _rollout_folder(self, step: int) -> Path:
         assert self.path is not None
         return self.path / "rollouts" / f"step-{step:06d}"
+
+
+def import_pandas() -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise ImportError("This needs pandas. Install it with: pip install pandas") from None
+    return pandas
+
+
+def _columns(batch: TensorDict) -> dict[str, list[Any]]:
+    """All that a batch has one number of for each row, and what can be read off its tokens."""
+    columns = {
+        key if isinstance(key, str) else "/".join(key): leaf.flatten().tolist()
+        for key, leaf in batch.items(include_nested=True, leaves_only=True)
+        if isinstance(leaf, Tensor) and leaf.numel() == len(batch)
+    }
+    if has(batch, ("masks", "full")):
+        masks = values(batch, ("masks", "full"))
+        columns["tokens"] = [len(mask) for mask in masks]
+        columns["response_tokens"] = [int(mask.sum()) for mask in masks]
+        for key in ("log_probs", "ref_log_probs", "entropy", "teacher_kl"):
+            if has(batch, (key, "full")):
+                rows = zip(values(batch, (key, "full")), masks, strict=True)
+                columns[f"mean_{key.removesuffix('s')}"] = [float(r[m].mean()) for r, m in rows]
+    if has(batch, ("history", "full")):
+        histories = values(batch, ("history", "full"))
+        asked = ([m.content for m in history if m.role == "user"] for history in histories)
+        columns["last_user_message"] = [texts[-1] if texts else None for texts in asked]
+    if has(batch, "row"):
+        columns["answer"] = [(row or {}).get("answer") for row in values(batch, "row")]
+    return columns | ({"response": values(batch, "response")} if has(batch, "response") else {})
 
 
 def step_of_model(folder: Path) -> int:
