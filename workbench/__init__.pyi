@@ -91,6 +91,7 @@ from .objectives.returns import td0_return as td0_return
 from .objectives.returns import td1_return as td1_return
 from .objectives.returns import td_lambda_return as td_lambda_return
 from .objectives.sft import SFTLoss as SFTLoss
+from .runs.export import export as export
 from .runs.run import Run as Run
 from .tasks.answers import answers_match as answers_match
 from .tasks.catalog import gsm8k as gsm8k
