@@ -93,6 +93,7 @@ from .objectives.returns import td_lambda_return as td_lambda_return
 from .objectives.sft import SFTLoss as SFTLoss
 from .runs.export import export as export
 from .runs.run import Run as Run
+from .runs.sweeps import to_pandas as to_pandas
 from .tasks.answers import answers_match as answers_match
 from .tasks.catalog import gsm8k as gsm8k
 from .tasks.catalog import reasoning_gym as reasoning_gym
