@@ -84,6 +84,7 @@ def test_chunks_agree_with_all_logits_at_once(direction, family, options, teache
     assert report["loss"] == pytest.approx(wanted.mean().item(), rel=1e-4)
     stored = torch.cat(values(batch, ("teacher_kl", "full")))
     torch.testing.assert_close(stored[torch.cat(masks)], wanted.detach(), atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(torch.cat(loss.per_token(batch)), stored, atol=1e-5, rtol=1e-3)
     assert not stored[~torch.cat(masks)].any()
     loss(batch).backward()
     torch.testing.assert_close(gradient(policy), plain, atol=1e-5, rtol=1e-3)

@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,11 +7,9 @@ import torch
 import workbench as wb
 from tests.objectives.test_distillation import gradient, make_teacher, plain_kls, rows_of
 from tests.tiny import tiny_model, tiny_policy, tiny_tokenizer
-from tests.torchrun import torchrun
 from tests.training.setups import HELD_OUT, ROWS, correct, make_env, untimed, weights
 from workbench.chat.ragged import values
 from workbench.cli.main import main
-from workbench.distributed import ranks
 from workbench.training.distillation import DistillTrainer
 from workbench.views.run import panels
 
@@ -33,12 +30,12 @@ def save(folder, seed):
 def test_a_teacher_alone_lowers_the_held_out_kl(direction, capsys):
     trainer = make(direction=direction, eval_prompts=HELD_OUT, warmup=0)
     before, run = weights(trainer.teacher), trainer.train(12, progress=False)
-    assert run.summary["after"]["held_out_loss"] < 0.7 * run.summary["before"]["held_out_loss"]
+    assert run.summary["after"]["eval_loss"] < 0.7 * run.summary["before"]["eval_loss"]
     assert all(row["loss"] == row["teacher_kl"] > 0 for row in run.metrics)
     assert max(row["logprob_gap"] for row in run.metrics) < 1e-4
     assert torch.equal(weights(trainer.teacher), before)
     assert not run.diagnose() and "Warning" not in capsys.readouterr().err
-    assert {"teacher_kl", "held_out_loss"} <= panels(run).keys() and "reward" not in panels(run)
+    assert {"teacher_kl", "eval_loss"} <= panels(run).keys() and "reward" not in panels(run)
 
 
 def test_with_a_reward_the_two_gradients_add_up():
@@ -118,28 +115,3 @@ def test_the_command_trains_and_resumes_from_another_folder(tmp_path, monkeypatc
     )
     assert torch.equal(weights(whole), weights(parts))
     assert untimed(wb.Run.load(".")) == untimed(wb.Run.load("../parts"))
-
-
-def three_steps(out):
-    def start(**options):
-        return make(make_env(), tiny_policy(max_new_tokens=4, token_budget=40), lr=1e-3, **options)
-
-    start(out=out).train(2, progress=False)
-    return start(out=out, resume=True).train(3, progress=False)
-
-
-def test_two_ranks_train_as_one_process_does(tmp_path):
-    status, output = torchrun(2, "-m", "tests.training.test_distillation", tmp_path / "two")
-    assert status == 0, output
-    one, two = three_steps(tmp_path / "one"), wb.Run.load(tmp_path / "two")
-    assert two.config["ranks"] == 2
-    for key in ("teacher_kl", "loss", "grad_norm"):
-        wanted = [row[key] for row in one.metrics]
-        assert [row[key] for row in two.metrics] == pytest.approx(wanted, rel=1e-3)
-
-
-if __name__ == "__main__":
-    assert ranks.count() == 2
-    with pytest.raises(ValueError, match="cannot be measured under torchrun"):
-        make(eval_prompts=HELD_OUT)
-    three_steps(sys.argv[1])

@@ -17,8 +17,8 @@ CHATS = [
 ]
 
 
-def classifier(**settings):
-    config = tiny_model(**{"num_labels": 1} | settings).config
+def classifier(family="llama", **settings):
+    config = tiny_model(family, **{"num_labels": 1} | settings).config
     with torch.random.fork_rng():
         torch.manual_seed(2)
         return AutoModelForSequenceClassification.from_config(config).eval()
@@ -39,14 +39,44 @@ def plain_scores(model, tokenizer, chats):
 
 @pytest.mark.parametrize("pad_id", [1, 0, None])
 @pytest.mark.parametrize("template", [CHATML, CHATML.replace("<|im_end|>\n", "<|im_end|>")])
-def test_a_stored_classifier_scores_as_transformers_does(tmp_path, pad_id, template):
+@pytest.mark.parametrize(("asked", "path"), [("auto", "tree"), ("padded", "padded")])
+def test_a_stored_classifier_scores_as_transformers_does(tmp_path, pad_id, template, asked, path):
     model, tokenizer = (
         classifier(pad_token_id=pad_id, attention_dropout=0.5),
         tiny_tokenizer(template),
     )
-    loaded = RewardModel.from_pretrained(save(tmp_path, model, tokenizer), token_budget=150)
+    loaded = RewardModel.from_pretrained(
+        save(tmp_path, model, tokenizer), path=asked, token_budget=150
+    )
+    assert loaded.path == path
     loaded.model.train()
     torch.testing.assert_close(loaded.score(CHATS), plain_scores(model, tokenizer, CHATS))
+
+
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [("qwen3", "tree"), ("gemma2", "tree"), ("gpt2", "tree"), ("bloom", "padded")],
+)
+def test_each_family_takes_a_path_that_is_exact_for_it(family, path):
+    model = RewardModel(classifier(family), tokenizer := tiny_tokenizer())
+    assert model.path == path
+    torch.testing.assert_close(model.score(CHATS), plain_scores(model.model, tokenizer, CHATS))
+
+
+def test_a_shared_prompt_is_read_once_unless_a_hook_would_be_bypassed():
+    model, read = RewardModel(classifier(), tiny_tokenizer()), []
+    model.model.model.norm.register_forward_hook(lambda _, x, y: read.append(y.shape[:2].numel()))
+    chats = [wb.History("q" * 100) + wb.Message("assistant", reply) for reply in "abcd"]
+    plain = model.score(chats)
+    assert sum(read) < 1.2 * len(model.encode(chats[0]))
+    model.model.register_forward_hook(lambda _, x, y: type(y)(logits=y.logits + 1))
+    torch.testing.assert_close(model.score(chats), plain + 1)
+
+
+def test_a_model_whose_branches_leak_is_kept_off_the_tree():
+    model = classifier()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y + 1e-5 * y.cumsum(1))
+    assert RewardModel(model, tiny_tokenizer()).path == "padded"
 
 
 def test_a_language_model_gets_a_seeded_head_and_a_warning(tmp_path, caplog):
@@ -68,7 +98,9 @@ def test_without_a_template_an_encoder_reads_a_pair_and_a_decoder_one_text(tmp_p
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ab", "c"]
     tokenizer = BertTokenizer(vocab={word: i for i, word in enumerate(words)})
     sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
-    config = AutoConfig.for_model("bert", vocab_size=7, num_labels=1, initializer_range=1, **sizes)
+    config = AutoConfig.for_model(
+        "bert", vocab_size=7, num_labels=1, initializer_range=1.0, **sizes
+    )
     model = AutoModelForSequenceClassification.from_config(config).eval()
     loaded = RewardModel.from_pretrained(save(tmp_path, model, tokenizer))
     longer = wb.History("ab ab") + wb.Message("assistant", "c c")
@@ -105,7 +137,7 @@ def test_a_run_is_not_resumed_with_another_reward_model(tmp_path):
     start(classifier()).train(1, progress=False)
     start(other := classifier(), resume=True).train(2, progress=False)
     other.score.weight.data += 1
-    with pytest.raises(ValueError, match="The run in .*transforms"):
+    with pytest.raises(ValueError, match=r"The run in .*transforms"):
         start(other, resume=True)
 
 
@@ -113,6 +145,10 @@ def test_what_cannot_be_scored_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(ValueError, match="cannot be loaded"):
         RewardModel.from_pretrained(tmp_path / "missing")
+    policy = wb.TransformersWrapper.from_pretrained(save(tmp_path / "lm", tiny_model()), lora=2)
+    policy.save(tmp_path / "lora")
+    with pytest.raises(ValueError, match=r"only adapters\.\n.*workbench export"):
+        RewardModel.from_pretrained(tmp_path / "lora")
     with pytest.raises(ValueError, match="several labels"):
         RewardModel.from_pretrained(save(tmp_path / "two", classifier(num_labels=2)))
     with pytest.raises(ValueError, match="adds a head"):
@@ -130,7 +166,7 @@ def test_what_cannot_be_scored_is_refused(tmp_path, monkeypatch):
 
 def test_the_manuals_judge(tmp_path):
     class Scripted(wb.ChatPolicy):
-        calls = 0
+        calls, log_probs = 0, None
 
         def sample(self, prompts, limits, sampling=None):
             self.calls += 1
@@ -140,7 +176,7 @@ def test_the_manuals_judge(tmp_path):
 
     page = (Path(__file__).parents[2] / "docs/reward-models.md").read_text("utf-8")
     (code,) = [b for b in re.findall(r"```python\n(.*?)```", page, re.S) if "def judge" in b]
-    critic = Scripted(wb.ChatFormat(tiny_tokenizer()))
+    critic = Scripted(wb.ChatFormat(tiny_tokenizer()), context_length=None)
     names = {"wb": wb, "critic": critic, "rows": ROWS, "policy": tiny_policy()}
     exec(code.replace("ChatEnv(rows)", "ChatEnv(rows, 4, 1)"), names)
     assert critic.calls == 1

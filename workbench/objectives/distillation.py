@@ -1,7 +1,7 @@
 """On-policy distillation: the exact KL to a teacher, at the tokens that the student sampled."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Protocol, cast, runtime_checkable
 
 import torch
 from tensordict import TensorDictBase
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from workbench.chat.interfaces import Trainable
+from workbench.chat.predictions import Measure, Predictions
 from workbench.chat.ragged import column, values
 from workbench.chat.rollouts import episodes
 
@@ -16,17 +17,6 @@ Direction = Literal["reverse", "forward"]
 
 # Logits of each model that are held at once.
 _CHUNK = 2**22
-
-
-class Predictions(NamedTuple):
-    """A model's distributions, not yet made: ``head(states[i : j])`` gives those tokens' logits."""
-
-    states: Tensor
-    head: Callable[[Tensor], Tensor]
-
-
-# From some rows' tokens and masks, and the masked tokens' predictions, to a number for each.
-Measure = Callable[[Sequence[Tensor], Sequence[Tensor], Predictions], Tensor]
 
 
 @runtime_checkable
@@ -87,23 +77,26 @@ class DistillLoss:
 
     def __call__(self, batch: TensorDictBase) -> Tensor:
         """The loss, with the graph of the whole batch. ``backward`` needs less memory."""
-        return torch.stack([part for part, _ in self._parts(batch)]).sum()
+        return sum((part for part, _ in self._parts(batch)), torch.zeros(()))
 
     def backward(self, batch: TensorDictBase, weight: float = 1.0) -> dict[str, float]:
         """Add ``weight`` times the loss's gradient to the policy's, one micro-batch at a time.
 
         Episodes get each token's KL as ``("teacher_kl", "full")``. Returns ``loss``, unweighted.
         """
-        batch, loss = episodes(batch), 0.0
-        found = [torch.zeros(len(row)) for row in values(batch, ("tokens", "full"))]
+        batch, loss, found = episodes(batch), 0.0, []
         with self.policy.accumulating():
             for part, divergences in self._parts(batch):
                 (weight * part).backward()
                 loss += part.item()
-                for row, own in divergences.items():
-                    found[row] = own.detach().cpu()
-        batch["teacher_kl", "full"] = column(found)
+                found.append(divergences)
+        batch["teacher_kl", "full"] = column(_in_order(batch, found))
         return {"loss": loss}
+
+    @torch.no_grad()
+    def per_token(self, batch: TensorDictBase) -> list[Tensor]:
+        """For each episode, the KL at each sampled token, and 0 at the others."""
+        return _in_order(episodes(batch), [each for _, each in self._parts(batch)])
 
     def _parts(self, batch: TensorDictBase) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
         """Each micro-batch's share of the loss, and the KL at each token of its rows."""
@@ -117,12 +110,13 @@ class DistillLoss:
             rows = [live[number] for number in numbers]
             part = [tokens[row] for row in rows], [masks[row] for row in rows]
             divergences = self.policy.measure(*part, self._chunked_kl)
-            yield torch.cat(divergences).sum() / count, dict(zip(rows, divergences, strict=True))
+            plain = {row: own.detach().cpu() for row, own in zip(rows, divergences, strict=True)}
+            yield torch.cat(divergences).sum() / count, plain
 
     def _chunked_kl(
         self, tokens: Sequence[Tensor], masks: Sequence[Tensor], student: Predictions
     ) -> Tensor:
-        """``exact_kl`` for a few tokens at a time. The backward pass makes their logits again."""
+        """``exact_kl`` for a few prefixes at a time. The backward pass makes their logits again."""
         teacher, temperature = self._ask_teacher(tokens, masks), self.policy.temperature or 1.0
 
         def divergence(own: Tensor, theirs: Tensor) -> Tensor:
@@ -130,20 +124,31 @@ class DistillLoss:
             ours, target = (logits.float() / temperature for logits in both)
             return exact_kl(ours, target, self.direction)
 
+        # Tokens that share a state have the same prefix, so any one of them can stand for all.
+        rows = teacher.rows.new_zeros(len(student.states))
+        rows = rows.scatter_reduce(0, student.rows.to(rows.device), teacher.rows, "amax")
         size = max(64, _CHUNK // self._words)
-        chunks = zip(student.states.split(size), teacher.states.split(size), strict=True)
-        return torch.cat([checkpoint(divergence, *pair, use_reentrant=False) for pair in chunks])
+        chunks = zip(student.states.split(size), teacher.states[rows].split(size), strict=True)
+        found = [checkpoint(divergence, *pair, use_reentrant=False) for pair in chunks]
+        return torch.cat(found).index_select(0, student.rows)
 
     @torch.no_grad()
     def _ask_teacher(self, tokens: Sequence[Tensor], masks: Sequence[Tensor]) -> Predictions:
-        """The teacher's predictions, row after row. It batches the rows in an order of its own."""
+        """The teacher's predictions, joined from the passes that its own token budget allows."""
         parts: list[Predictions] = []
 
-        def number(tokens: Sequence[Tensor], masks: Sequence[Tensor], part: Predictions) -> Tensor:
-            first = sum(len(earlier.states) for earlier in parts)
+        def keep(tokens: Sequence[Tensor], masks: Sequence[Tensor], part: Predictions) -> Tensor:
+            earlier = sum(len(each.states) for each in parts)
             parts.append(part)
-            return first + torch.arange(len(part.states), device=part.states.device)
+            return earlier + part.rows
 
-        order = torch.cat(self.teacher.measure(tokens, masks, number))[torch.cat([*masks])]
-        states = torch.cat([part.states for part in parts])[order]
-        return Predictions(states, torch.no_grad()(parts[0].head))
+        rows = torch.cat(self.teacher.measure(tokens, masks, keep))[torch.cat([*masks])]
+        states = torch.cat([part.states for part in parts])
+        return Predictions(states, rows, torch.no_grad()(parts[0].head))
+
+
+def _in_order(batch: TensorDictBase, parts: list[dict[int, Tensor]]) -> list[Tensor]:
+    """The micro-batches' values for each episode, with zeros for one that none of them had."""
+    found = {row: own for part in parts for row, own in part.items()}
+    tokens = values(batch, ("tokens", "full"))
+    return [found.get(row, torch.zeros(len(ids))) for row, ids in enumerate(tokens)]

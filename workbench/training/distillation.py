@@ -23,6 +23,7 @@ from workbench.objectives.distillation import Direction, DistillLoss
 from workbench.objectives.grpo import GRPOLoss
 from workbench.runs import provenance
 from workbench.training.grpo import GRPO
+from workbench.training.rollouts import NOT_TRAINED
 from workbench.training.trainer import GRPOTrainer
 from workbench.wrappers.transformers import TransformersWrapper
 
@@ -99,11 +100,9 @@ class DistillTrainer(GRPOTrainer):
                 "A group of one has nothing to be compared with, so only the teacher is learned "
                 "from. To learn from the reward too, use group_size=2 or more."
             )
-        if options.get("eval_prompts") and not self._is_scored and ranks.count() > 1:
-            raise ValueError(
-                "The held-out KL cannot be measured under torchrun. Leave the held-out prompts "
-                "out, or append wb.AnswerReward(weight=0) to measure an accuracy."
-            )
+        if teacher._shards:
+            raise ValueError("Each rank needs a whole teacher. Do not pass it to wb.shard.")
+        ranks.register(self)
         self.teacher = teacher
         self._make_loss = partial(_TaughtLoss, self._distill, teacher_weight)
         self._make_algorithm = partial(_Distillation, pays and base.group_size > 1)
@@ -127,4 +126,9 @@ class DistillTrainer(GRPOTrainer):
         with sampling_with(self.policy, sampling) as actor, ExitStack() as afterwards:
             afterwards.callback(self.env.load_state_dict, self.env.state_dict())
             batch = episodes(self.env.with_prompts(self.eval_prompts).rollout(policy=actor))
-        return {"held_out_loss": float(self._distill(batch)), "prompts": len(batch)}
+        return {"eval_loss": self._kl_of(batch.exclude(*NOT_TRAINED)), "prompts": len(batch)}
+
+    @ranks.collective
+    def _kl_of(self, batch: TensorDict) -> float:
+        """Evaluation runs on rank 0, but every rank must ask its own teacher about its own rows."""
+        return float(self._distill(batch))

@@ -1,19 +1,18 @@
 """``RewardTrainer``: a reward model, fitted to preference pairs on the loop."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from workbench.chat.history import History, Message
-from workbench.distributed import ranks
+from workbench.data.pairs import Source, load_pairs
 from workbench.objectives.bradley_terry import bradley_terry
 from workbench.training.batches import DataTrainer
 from workbench.training.statistics import wilson
 from workbench.transforms.reward_model import RewardModel
-from workbench.wrappers.padded import padded_batches
 from workbench.wrappers.transformers import TransformersWrapper
 
 
@@ -22,7 +21,7 @@ class RewardTrainer(DataTrainer):
 
     Args:
         model: The reward model.
-        pairs: Rows with ``prompt``, ``chosen`` and ``rejected``, as ``wb.load_pairs`` gives them.
+        pairs: Pairs, or a file or a list that ``load_pairs`` reads.
         eval_pairs: Held-out pairs, for the accuracy before and after.
         center: The weight of ``(chosen + rejected)²``, which keeps the scores around 0.
         **options: ``batch_size``, ``out``, ``resume``, ``callbacks``, and settings such as ``lr``
@@ -32,30 +31,25 @@ class RewardTrainer(DataTrainer):
     def __init__(
         self,
         model: RewardModel,
-        pairs: Sequence[Mapping[str, Any]],
+        pairs: Source,
         *,
-        eval_pairs: Sequence[Mapping[str, Any]] | None = None,
+        eval_pairs: Source | None = None,
         center: float = 0.0,
         **options: Any,
     ) -> None:
         if not isinstance(model, RewardModel):
             raise TypeError(f"Train a wb.RewardModel.from_pretrained(name), not {model!r:.80}.")
-        if ranks.count() > 1:
-            raise ValueError("RewardTrainer cannot shard its model. Run it without torchrun.")
         if not 0 <= center < math.inf:
             raise ValueError(f"center must be 0 or more, not {center}.")
         self.model, self.center = model, center
+        held_out = None if eval_pairs is None else load_pairs(eval_pairs)
         # A reward model has every part of a wrapper that the loop uses.
-        super().__init__(cast(TransformersWrapper, model), pairs, eval_pairs, **options)
+        super().__init__(cast(TransformersWrapper, model), load_pairs(pairs), held_out, **options)
 
     def encode(self, policy: TransformersWrapper, rows: Sequence[Any]) -> list[list[Tensor]]:
-        if not len(rows):
-            raise ValueError("There are no pairs. Give at least one.")
         encoded = []
         for index, pair in enumerate(rows):
             try:
-                if not isinstance(pair, Mapping) or {"prompt", "chosen", "rejected"} - {*pair}:
-                    raise ValueError("It needs prompt, chosen and rejected. Use wb.load_pairs.")
                 prompt = History(pair["prompt"], pair.get("tools") or ())
                 sides = (pair["chosen"], pair["rejected"])
                 replies = (Message("assistant", s) if isinstance(s, str) else s for s in sides)
@@ -65,8 +59,8 @@ class RewardTrainer(DataTrainer):
         return encoded
 
     def backward(self, batch: Sequence[list[Tensor]]) -> dict[str, float]:
-        scores, widths = [], [2 * max(map(len, pair)) for pair in batch]
-        for part in padded_batches(widths, self.model.token_budget):
+        scores = []
+        for part in self.model.micro_batches(batch):
             found = self._scores([batch[index] for index in part])
             (bradley_terry(found[0], found[1], self.center).sum() / len(batch)).backward()
             scores.append(found.detach())
@@ -77,10 +71,10 @@ class RewardTrainer(DataTrainer):
         loss, accuracy, margin = self._figures(self._scores(held_out))
         low, high = wilson(accuracy, len(held_out))
         figures = {"accuracy": accuracy, "low": low, "high": high}
-        return figures | {"loss": loss, "margin": margin, "pairs": len(held_out)}
+        return figures | {"eval_loss": loss, "margin": margin, "pairs": len(held_out)}
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"center": self.center}
+        return super().describe() | {"objective": "reward_model", "center": self.center}
 
     def _scores(self, pairs: Sequence[list[Tensor]]) -> Tensor:
         """``[2, pairs]``: the scores of the chosen replies, and those of the rejected ones."""

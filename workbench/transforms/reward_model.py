@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from safetensors import SafetensorError
@@ -15,10 +15,12 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from workbench._base.arguments import as_count
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message, Messages
-from workbench.chat.ragged import pad
+from workbench.chat.interfaces import Trainable
+from workbench.distributed import ranks
+from workbench.distributed.shards import Shards, check_same
 from workbench.transforms.reward import Reward
-from workbench.wrappers import loading
-from workbench.wrappers.padded import padded_batches
+from workbench.wrappers import adapters, live, loading
+from workbench.wrappers.classifier import Classifier, segments
 
 logger = logging.getLogger("workbench")
 
@@ -34,12 +36,16 @@ class RewardModel(Reward):
         tokenizer: Its tokenizer, or a ``ChatFormat``.
         weight: Its weight in the reward. With 0, the score is only logged.
         name: Where the score is logged, under ``("next", "rewards")``.
-        token_budget: Padded tokens in one pass through the model. It bounds memory.
+        path: ``"auto"`` computes each distinct prefix once where that is exact for the model, and
+            ``"padded"`` never does.
+        token_budget: Tokens in one pass through the model. It bounds memory.
         autocast: A dtype for mixed precision, or ``None``.
+        gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
     """
 
     # What a trainer asks of any model. A classifier samples nothing.
-    path, temperature, input_mode, reusing_activations = "padded", None, None, nullcontext
+    temperature, input_mode, reusing_activations = None, None, nullcontext
+    _shards: Shards | None = None  # Set by `wb.shard`.
     _has_new_head = False
 
     def __init__(
@@ -49,8 +55,10 @@ class RewardModel(Reward):
         weight: float = 1.0,
         name: str = "reward_model",
         *,
-        token_budget: int = 2048,
+        path: Literal["auto", "padded"] = "auto",
+        token_budget: int | None = None,
         autocast: torch.dtype | None = None,
+        gradient_checkpointing: bool = False,
     ) -> None:
         if model.can_generate() or model.config.num_labels != 1:
             raise ValueError(
@@ -58,12 +66,18 @@ class RewardModel(Reward):
                 "does not. For a language model, RewardModel.from_pretrained adds a head. For a "
                 "classifier with several labels, choose among them in a wb.Reward(function)."
             )
+        if path not in ("auto", "padded"):
+            raise ValueError(f"path must be 'auto' or 'padded', not {path!r}.")
+        if token_budget is None:
+            token_budget = 1024 if model.device.type == "cpu" else 8192
         super().__init__(self._of_episodes, weight, name, batched=True, resources=[model])
         self.format = tokenizer if isinstance(tokenizer, ChatFormat) else ChatFormat(tokenizer)
-        self.model, self.tokenizer, self.autocast = model, self.format.tokenizer, autocast
+        self.tokenizer, self.autocast = self.format.tokenizer, autocast
         self.token_budget, self.version = as_count(token_budget, "token_budget"), 0
-        self._config = model.config.get_text_config()
-        self.context_length: int | None = getattr(self._config, "max_position_embeddings", None)
+        self._classifier = Classifier(
+            model, path == "auto", gradient_checkpointing, self._separator()
+        )
+        self.context_length = self._classifier.context_length
 
     @classmethod
     def from_pretrained(
@@ -87,11 +101,14 @@ class RewardModel(Reward):
             seed: Seeds a new head and new adapters.
             **options: For the constructor.
         """
+        lora = adapters.as_config(lora)
         device = loading.pick_device() if device is None else loading.as_device(device)
         if dtype is None:
             options.setdefault("autocast", loading.pick_autocast(device))
         source, dtype = os.path.expanduser(source), loading.as_dtype(dtype or torch.float32)
         try:
+            if adapters.stored_config(source, {}):
+                raise ValueError("It holds only adapters.")
             config, tokenizer = (c.from_pretrained(source) for c in (AutoConfig, AutoTokenizer))
             if is_new := "SequenceClassification" not in str(config.architectures):
                 config.num_labels, text = 1, config.get_text_config()
@@ -105,7 +122,8 @@ class RewardModel(Reward):
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise ValueError(
                 f"The reward model {source!r} cannot be loaded: {error!s:.240}\nGive the hub id or "
-                "the folder of a whole classifier or language model, with any adapters merged."
+                "the folder of a whole classifier or language model. For a run with LoRA, make one "
+                "with `workbench export RUN --out DIR`."
             ) from error
         body, weights = f"{model.base_model_prefix}.", model.named_parameters()
         head = {key: w for key, w in weights if not key.startswith(body) or ".pooler." in key}
@@ -118,6 +136,15 @@ class RewardModel(Reward):
         loaded = cls(model.to(device), tokenizer, **options)
         loaded._has_new_head = is_new
         return loaded
+
+    @property
+    def model(self) -> Any:
+        return self._classifier.model
+
+    @property
+    def path(self) -> str:
+        """``"tree"`` or ``"padded"``."""
+        return "tree" if self._classifier.on_tree else "padded"
 
     @property
     def device(self) -> torch.device:
@@ -162,23 +189,64 @@ class RewardModel(Reward):
 
     def score_tokens(self, rows: Sequence[Tensor]) -> Tensor:
         """A score for each row of token ids, with a gradient."""
-        scores, pad_id = torch.zeros(len(rows), device=self.device), self._config.pad_token_id
-        # transformers finds the end of a row by the pad id. Without one, each row goes alone.
-        budget = 0 if pad_id is None else self.token_budget
-        self.model.eval()
-        for part in padded_batches([len(row) for row in rows], budget):
-            ids, real = pad([rows[row].to(self.device) for row in part], value=pad_id or 0)
-            with torch.autocast(self.device.type, self.autocast, self.autocast is not None):
-                logits = self.model(input_ids=ids, attention_mask=real.long()).logits
-            scores[part] = logits[:, 0].float()
+        if self._shards:
+            return self._score_on_ranks(list(rows))
+        scores = torch.zeros(len(rows), device=self.device)
+        for part in self._classifier.passes([[row] for row in rows], self.token_budget):
+            scores[part] = self._one_pass([rows[row] for row in part])
         return scores
+
+    def micro_batches(self, pairs: Sequence[Sequence[Tensor]]) -> list[list[int]]:
+        """The pairs' numbers, in batches that keep to the token budget on each rank."""
+        ways = ranks.count() if self._shards else 1
+        return self._classifier.passes(pairs, self.token_budget * ways)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer and a plain sequence classifier, with any adapters merged."""
-        has_adapters = hasattr(self.model, "merge_and_unload")
-        whole = copy.deepcopy(self.model).merge_and_unload() if has_adapters else self.model
-        whole.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+
+        def write() -> None:
+            whole: Any = self._shards.gather("cpu") if self._shards else self.model
+            if hasattr(whole, "merge_and_unload"):
+                whole = copy.deepcopy(whole).merge_and_unload()
+            whole.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+        ranks.on_first_rank(write) if self._shards else write()
+
+    def _separator(self) -> int | None:
+        """The token that ends the first of a pair's segments, if the model is told of those."""
+        if self.format.has_template or not self.tokenizer.sep_token:
+            return None
+        pair, separator = self.tokenizer("a", "b"), self.tokenizer.sep_token_id
+        if not any(own := pair.get("token_type_ids", ())):
+            return None
+        if own != segments(torch.tensor(pair["input_ids"]), separator).tolist():
+            raise ValueError(
+                "This tokenizer numbers a pair's segments otherwise than BERT's does. Call the "
+                "model yourself, in a wb.Reward(function, batched=True)."
+            )
+        return separator
+
+    def _one_pass(self, rows: Sequence[Tensor]) -> Tensor:
+        with live.precision(self.device.type, self.autocast):
+            return self._classifier.scores(rows)
+
+    def _shard(self, device: str) -> None:
+        self._shards = Shards(cast(Trainable, self), device)
+
+    @ranks.collective
+    def _score_on_ranks(self, rows: list[Tensor]) -> Tensor:
+        assert self._shards
+        check_same(rows)
+
+        def at_each_token(own: Sequence[Tensor], _: object) -> list[Tensor]:
+            pairs = zip(self._one_pass(own), own, strict=True)
+            return [score.expand(len(row)) for score, row in pairs]
+
+        passes = self._classifier.passes([[row] for row in rows], self.token_budget)
+        zeros = torch.zeros(sum(map(len, rows)), device=self.device)
+        found = self._shards.score(at_each_token, [(row, row) for row in rows], passes, zeros)
+        return torch.stack([scores[0] for scores in found])
 
     def _of_episodes(self, history: list[Any], prompt: list[str], response: list[str]) -> Tensor:
         rows = zip(history, prompt, response, strict=True)
