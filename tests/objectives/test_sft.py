@@ -49,6 +49,22 @@ def test_rows_messages_and_rollouts_are_batches():
         assert trained(policy, two_turns, turns="last") == ["bcdef<|im_end|>"]
 
 
+@pytest.mark.parametrize(
+    ("row", "reply"),
+    [
+        ({"answers": ["four", "4"]}, "four"),
+        ({"answer": "4", "prefill": "$"}, "$4"),
+        ({"answer": "4", "prefill": "The answer is"}, "The answer is 4"),
+        ({"answers": ["four", "4"], "prefill": "Answer: "}, "Answer: four"),
+        ({"answer": "Answer: 4", "prefill": "Answer:"}, "Answer: 4"),
+    ],
+)
+def test_a_rows_reply_is_its_prefill_and_its_first_answer(row, reply):
+    data = [{"prompt": "Sum?"} | row]
+    for rows in (wb.load_prompts(data), wb.load_conversations(data)):
+        assert trained(Scripted([]), rows) == [f"{reply}<|im_end|>"]
+
+
 def test_turns_part_where_the_template_rewrites_the_past():
     thinking = (
         wb.History("Hi")
@@ -100,6 +116,8 @@ def test_a_model_that_repeats_a_demonstration_gets_the_same_tokens_in_a_rollout(
         (SHORT, "list of conversations"),
         (SHORT.to_messages(), "list of whole conversations"),
         ([SHORT, wb.History("Hi")], "Conversation 1: .*needs an assistant message"),
+        ([{"messages": "Hi", "answer": []}], "needs an assistant message"),
+        ([{"messages": "Hi", "answer": "4", "prefill": "<think>"}], "never closes it"),
         ([SHORT, LONG], "Conversation 1 has 53 tokens"),
     ],
 )

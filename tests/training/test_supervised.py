@@ -16,6 +16,7 @@ from workbench.wrappers import loading
 
 PAIRS = [{"prompt": f"Is {n} a number?", "chosen": "yes", "rejected": "never"} for n in range(9)]
 ROWS = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+SHARDED = [("sft", None), ("dpo", None), ("dpo", 4)]
 both = pytest.mark.parametrize("kind", ["sft", "dpo"])
 
 
@@ -40,7 +41,7 @@ def test_it_learns_and_resumes_bit_for_bit(tmp_path, kind, lora):
     for steps in (1, 3, 8):  # At step 1, the reference has scored only some of the pairs.
         parts = make(kind, lora, eval_every=2, out=tmp_path, resume=True)
         parts.train(steps, progress=False)
-    assert untimed(parts.run.metrics) == untimed(run.metrics)
+    assert untimed(parts.run) == untimed(run)
     assert parts.run.summary == run.summary
     assert_close(parts.policy.parameters(), whole.policy.parameters(), atol=0, rtol=0)
 
@@ -113,16 +114,19 @@ def test_a_row_that_is_too_long_is_refused_before_training():
 def test_two_ranks_train_and_resume_as_one_process_does(tmp_path):
     status, output = torchrun(2, "-m", "tests.training.test_supervised", tmp_path)
     assert status == 0, output
-    for kind in ("sft", "dpo"):
-        sharded, alone = wb.Run.load(tmp_path / kind), make(kind).train(3, progress=False)
+    for kind, lora in SHARDED:
+        sharded = wb.Run.load(tmp_path / f"{kind}-{lora}")
+        alone = make(kind, lora).train(3, progress=False)
         assert sharded.config["ranks"] == 2
         assert sharded.summary["after"] == pytest.approx(alone.summary["after"], abs=1e-3)
-        for found, expected in zip(untimed(sharded.metrics), untimed(alone.metrics), strict=True):
+        for found, expected in zip(untimed(sharded), untimed(alone), strict=True):
             assert found == pytest.approx(expected, abs=1e-3)
+        assert untimed(sharded) == untimed(wb.Run.load(tmp_path / f"{kind}-{lora}-whole"))
 
 
 if __name__ == "__main__":
-    for kind in ("sft", "dpo"):
+    for kind, lora in SHARDED:
+        out = Path(sys.argv[1], f"{kind}-{lora}")
+        make(kind, lora, out=f"{out}-whole").train(3, progress=False)
         for steps in (1, 3):
-            trainer = make(kind, out=Path(sys.argv[1], kind), resume=steps > 1)
-            trainer.train(steps, progress=False)
+            make(kind, lora, out=out, resume=steps > 1).train(steps, progress=False)

@@ -40,6 +40,22 @@ def examples(
     return sequences
 
 
+def whole_reply(prefill: str | None, answer: object) -> str:
+    """The reply that starts with a row's prefill and gives its answer, or the first of several."""
+    text = str(answer[0] if isinstance(answer, list | tuple) else answer)
+    if not prefill or text.startswith(prefill):
+        return text
+    # An answer is stored without the space that it needs after "Answer:" or "The answer is".
+    needs_space = re.search(r"([:=]|\bis)\Z", prefill) and not text[:1].isspace()
+    whole = prefill + " " * bool(needs_space) + text
+    if THINK[0] in prefill and THINK[1] not in whole:
+        raise ValueError(
+            f"has a prefill that opens {THINK[0]}, and an answer that never closes it. Write the "
+            "whole reply, with its reasoning, as the assistant's last message."
+        )
+    return whole
+
+
 def _target(format: ChatFormat, before: History, reply: Message, context: str) -> tuple[str, str]:
     """What a model would have to write after ``context`` to give ``reply``, and its stop token."""
 

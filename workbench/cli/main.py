@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import tyro
 
 from workbench._base.terminal import without_escapes
-from workbench.cli import inspection, training, tutorials
+from workbench.cli import distillation, inspection, supervised, training, tutorials
 from workbench.cli.resuming import remembering
 
 
@@ -18,6 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands: dict[str, Callable[..., Any]] = {
         "demo": training.demo,
         "train": training.train,
+        "sft": supervised.sft,
+        "dpo": supervised.dpo,
+        "distill": distillation.distill,
         "eval": inspection.evaluate,
         "data": inspection.data,
         "check": inspection.check,
@@ -27,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A reply may hold any character, whatever the locale.
             stream.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {without_escapes(str(message))}\n"
     try:
         status: int | None = tyro.extras.subcommand_cli_from_dict(
             {name: remembering(name, command, arguments) for name, command in commands.items()},

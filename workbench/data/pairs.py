@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.chat.history import History, Message
 from workbench.chat.layout import shared_start
+from workbench.chat.supervised import whole_reply
 from workbench.data.columns import Cells, as_text, blank, find, parsed, with_dotted_names
 from workbench.data.conversations import is_opening, to_messages
 from workbench.data.files import TypedFloat, read_records
@@ -57,8 +58,7 @@ def load_conversations(source: Source, **options: Any) -> list[dict[str, Any]]:
     rows = _load(source, _conversation, **options)
     for row in rows:
         if read := row.pop("answered", None):  # Only now is it known which letter a choice has.
-            answer = read["answer"][0] if isinstance(read["answer"], list) else read["answer"]
-            row["messages"] += _continuing(read, [{"role": "assistant", "content": answer}])
+            row["messages"] += _continuing(read, [{"role": "assistant", "content": read["answer"]}])
     return rows
 
 
@@ -155,7 +155,9 @@ def _with_prompt(record: Cells, turns: list[Cells], reader: _Reader, place: str)
 
 
 def _continuing(row: Cells, turns: list[Cells]) -> list[Cells]:
-    first = [turn | {"content": (row.get("prefill") or "") + turn["content"]} for turn in turns[:1]]
+    first = [
+        one | {"content": whole_reply(row.get("prefill"), one["content"])} for one in turns[:1]
+    ]
     return first + turns[1:]
 
 
@@ -224,6 +226,7 @@ def _conversation(record: Cells, reader: _Reader, place: str) -> Cells | str:
         )
     is_choice = row["messages"][-1]["content"].endswith("the letter of the best choice.")
     if not last and row["answer"] and (not turns or (is_choice and key in row.used)):
+        whole_reply(row.get("prefill"), row["answer"])  # Any refusal is raised here, with its line.
         return {"messages": row["messages"], "answered": row}
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError(

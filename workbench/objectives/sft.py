@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the likelihood of what the assistant says in written conversations."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,15 @@ from workbench.chat.history import History, Message
 from workbench.chat.interfaces import Trainable
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import episodes
-from workbench.chat.supervised import examples
+from workbench.chat.supervised import examples, whole_reply
+
+
+@dataclass
+class EncodedConversation:
+    """The sequences that teach one conversation, and the masks of their trained tokens."""
+
+    tokens: list[Tensor]
+    masks: list[Tensor]
 
 
 class SFTLoss:
@@ -22,7 +31,8 @@ class SFTLoss:
 
     A batch is a list of conversations: each a ``History``, OpenAI-style messages, or a row with
     ``messages`` (and ``tools``, as schemas). A row whose messages end with the user's has its
-    ``answer`` as the reply. A rollout or its episodes work too, and train the sampled tokens.
+    ``answer`` (the first, if it accepts several) as the reply, after any ``prefill``. A rollout or
+    its episodes work too, and train the sampled tokens.
 
     Args:
         policy: The policy to train. Its sampling temperature plays no part.
@@ -60,23 +70,31 @@ class SFTLoss:
             if self.turns == "last":  # A reply's tokens have as many unsampled ones before them.
                 sampled = [m & ((~m).cumsum(0) == (~m).cumsum(0)[m].max()) for m in sampled]
             return values(batch, ("tokens", "full")), sampled
+        encoded = self.encode_each(batch)
+        tokens = [row for each in encoded for row in each.tokens]
+        return tokens, [mask for each in encoded for mask in each.masks]
+
+    def encode_each(self, batch: Iterable[Any]) -> list[EncodedConversation]:
+        """The conversations in a form that a batch may hold, so that each is tokenised once."""
         if isinstance(batch, History | Mapping | str):
             raise TypeError("SFTLoss takes a list of conversations. Put a single one in a list.")
-        tokens, masks, context = [], [], self.policy.context_length
+        encoded, context = [], self.policy.context_length
         for index, conversation in enumerate(batch):
+            if isinstance(conversation, EncodedConversation):
+                encoded.append(conversation)
+                continue
             try:
                 found = examples(self.policy.format, _history(conversation), self.turns == "last")
             except ValueError as error:
                 raise type(error)(f"Conversation {index}: {error}") from error.__cause__
-            for span, mask in found:
-                if context is not None and len(mask) > context:
-                    raise ValueError(
-                        f"Conversation {index} has {len(mask)} tokens, but the model's context "
-                        f"holds {context}. Shorten or remove it."
-                    )
-                tokens.append(torch.tensor(span.ids))
-                masks.append(torch.tensor(mask))
-        return tokens, masks
+            if context is not None and (longest := max(len(mask) for _, mask in found)) > context:
+                raise ValueError(
+                    f"Conversation {index} has {longest} tokens, but the model's context holds "
+                    f"{context}. Shorten or remove it."
+                )
+            tokens = [torch.tensor(span.ids) for span, _ in found]
+            encoded.append(EncodedConversation(tokens, [torch.tensor(mask) for _, mask in found]))
+        return encoded
 
     def _parts(self, batch: Iterable[Any] | TensorDictBase) -> Iterable[Tensor]:
         tokens, masks = self.encode(batch)
@@ -97,6 +115,8 @@ def _history(conversation: Any) -> History:
             "A batch is a list of whole conversations."
         )
     history = History(conversation["messages"], conversation.get("tools") or ())
-    if len(history) and history[-1].role != "assistant" and conversation.get("answer") is not None:
-        return history + Message("assistant", str(conversation["answer"]))
+    answer = conversation.get("answer")
+    has_answer = len(answer) > 0 if isinstance(answer, list | tuple) else answer is not None
+    if len(history) and history[-1].role != "assistant" and has_answer:
+        return history + Message("assistant", whole_reply(conversation.get("prefill"), answer))
     return history

@@ -44,8 +44,7 @@ class SFTTrainer(DataTrainer):
         super().__init__(policy, load_conversations(rows), held_out, **options)
 
     def encode(self, policy: TransformersWrapper, rows: Sequence[Any]) -> Sequence[Any]:
-        self.loss.encode(rows)  # Only as a check: the loss takes the rows themselves.
-        return rows
+        return self.loss.encode_each(rows)
 
     def backward(self, batch: Sequence[Any]) -> dict[str, float]:
         with self.policy.accumulating():
@@ -103,7 +102,7 @@ class DPOTrainer(DataTrainer):
         found = self.loss.measure(held_out)
         low, high = wilson(found["pair_accuracy"], len(held_out))
         figures = {"eval_loss": found.pop("loss"), **found}
-        return figures | {"low": low, "high": high, "rows": len(held_out)}
+        return figures | {"pair_low": low, "pair_high": high, "rows": len(held_out)}
 
     def describe(self) -> dict[str, Any]:
         config = {"objective": "dpo", "beta": self.loss.beta, "loss": name_of(self.loss.function)}
