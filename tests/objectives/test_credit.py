@@ -1,5 +1,6 @@
 import math
 import random
+import warnings
 from functools import partial
 from itertools import accumulate
 from statistics import fmean
@@ -9,8 +10,9 @@ import torch
 from tensordict import TensorDict
 
 import workbench as wb
+from tests.chat.helpers import Scripted
 from tests.objectives.test_grpo import Table, batch_of
-from tests.tiny import tiny_policy
+from tests.tiny import tiny_policy, tiny_tokenizer
 from tests.training.setups import make_env, make_trainer, weights
 from workbench.chat.ragged import column, values
 from workbench.objectives.credit import by_episode, by_tree, by_turn
@@ -130,6 +132,29 @@ def test_each_token_is_moved_by_its_own_advantage(preset):
     assert policy.grads == pytest.approx(wanted.tolist())
 
 
+@pytest.mark.parametrize("aggregation", ["by_token", "by_sequence", "by_constant"])
+@pytest.mark.parametrize("surrogate", ["clip", "sequence_clip", "cispo", "reinforce"])
+def test_token_advantages_reach_every_surrogate_after_the_policy_has_moved(surrogate, aggregation):
+    sampled_at, moves = [[-2.0] * 4, [-3.0] * 2], [[0.5, 0.5, -0.5, 0.1], [2.0, -3.0]]
+    advantages = [[1.0, -2.0, -3.0, 4.0], [5.0, -6.0]]
+    policy = Table((torch.tensor(moves[row]) + sampled_at[row][0]).tolist() for row in (0, 1))
+    parts = getattr(wb.surrogates, surrogate), getattr(wb.aggregations, aggregation)
+    wb.GRPOLoss(policy, wb.Objective(surrogate=parts[0], aggregation=parts[1])).backward(
+        batch_of(sampled_at, [9.0, 9.0]), [torch.tensor([0.0, *row]) for row in advantages]
+    )
+    e = math.exp
+    # Each token's factor on its advantage: the ratio, or 0 where that has gone far enough.
+    factors = {
+        "clip": [0, e(0.5), 0, e(0.1), 0, 0],
+        "sequence_clip": [0, e(0.15), e(0.15), 0, e(-0.5), 0],
+        "cispo": [e(0.5), e(0.5), e(-0.5), e(0.1), 5, e(-3)],
+        "reinforce": [1] * 6,
+    }[surrogate]
+    divisors = {"by_token": [6] * 6, "by_sequence": [8] * 4 + [4] * 2, "by_constant": [2] * 6}
+    tokens = zip(factors, advantages[0] + advantages[1], divisors[aggregation], strict=True)
+    assert policy.grads == pytest.approx([-f * a / n for f, a, n in tokens], rel=1e-5)
+
+
 def test_gspo_clips_tokens_by_their_rows_ratio():
     policy, batch = Table([[-0.5, -1.1]]), batch_of([[-1.0, -1.0]], [0.0])
     report = wb.GRPOLoss(policy, "gspo").backward(batch, [torch.tensor([0.0, -1, 1])])
@@ -152,19 +177,65 @@ def test_bad_advantages_are_refused(advantages, message):
         wb.GRPOLoss(Table(rows)).backward(batch_of(rows, [0.0, 0.0]), advantages)
 
 
-def test_colliding_group_ids_are_named_with_a_fix_that_works():
-    policy = tiny_policy(max_new_tokens=2)
-    first, second = (
-        wb.episodes(make_env(lambda response, r=r: r, rows=[text]).rollout(policy=policy))
-        for text, r in [("easy", 1.0), ("hard", 0.0)]
-    )
-    batch = torch.cat([first, second])
-    batch["advantage"] = wb.group_advantages(batch["reward"], group=batch["group"])
-    for function in (by_episode, by_turn, wb.GRPOLoss(policy).backward):
+def by_group(batch):
+    return [wb.group_advantages(batch["reward"], group=batch["group"])]
+
+
+def two_envs(groups, same_prompts):
+    """The episodes of an env that always pays 1, and of one that always pays 0."""
+    policy = Scripted(["a"], wb.ChatFormat(tiny_tokenizer()))
+    rows = [[f"{'' if same_prompts else r} {n}" for n in range(groups)] for r in (1, 0)]
+    envs = [
+        make_env(lambda response, r=r: r, own, prompts_per_batch=groups)
+        for own, r in zip(rows, [1.0, 0.0], strict=True)
+    ]
+    return [wb.episodes(env.rollout(policy=policy)) for env in envs]
+
+
+@pytest.mark.parametrize("same_prompts", [False, True])
+@pytest.mark.parametrize("credit", [by_group, by_episode, by_turn, by_tree])
+def test_colliding_group_ids_are_named_with_a_fix_that_works(credit, same_prompts):
+    first, second = two_envs(2, same_prompts)
+    with pytest.warns(UserWarning, match="have the same group id"):
+        credit(torch.cat([first, second]))
+    second["group"] += first["group"].max() + 1
+    with warnings.catch_warnings(action="error"):
+        found = torch.cat(credit(torch.cat([first, second])))
+    # A tree pools equal prompts on purpose, whatever their groups.
+    assert found.any() == (credit is by_tree and same_prompts)
+
+
+def test_a_collision_of_single_groups_is_seen_in_their_prompts():
+    batch = torch.cat(two_envs(1, same_prompts=False))
+    (batch["advantage"],) = by_group(batch)
+    for function in (by_episode, by_turn, wb.GRPOLoss(tiny_policy())):
         with pytest.warns(UserWarning, match="different prompts have the same group id"):
             function(batch)
-    second["group"] += first["group"].max() + 1
-    assert not torch.cat(by_episode(torch.cat([first, second]))).any()
+    assert not torch.cat(by_tree(batch)).any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("group", [[0, 1, 0, 1], [0, 0, 1, 0, 1, 1], [2, 2, 0, 0, 1, 1]])
+def test_shuffled_samples_are_no_collision(group):
+    group = torch.tensor(group)
+    assert not wb.group_advantages(group.float(), group=group).any()
+
+
+def test_each_token_keeps_its_credit_through_the_buffer():
+    def credit(batch):
+        return [tokens % 5 - 2.0 for tokens in values(batch, ("tokens", "full"))]
+
+    def backward(batch, advantages):
+        versions.append(batch["policy_version"])
+        masks = values(batch, ("masks", "full"))
+        for found, wanted, mask in zip(advantages, credit(batch), masks, strict=True):
+            assert torch.equal(found, wanted * mask)
+        return wb.GRPOLoss.backward(trainer.loss, batch, advantages)
+
+    trainer = make_trainer(env=talking_env(), credit=credit, max_age=1, minibatches=2, passes=2)
+    trainer.loss.backward, versions = backward, []
+    trainer.train(2, progress=False)
+    assert torch.cat(versions).bincount().tolist() == [64, 32]
 
 
 @pytest.mark.parametrize("options", [{}, dict(minibatches=2, passes=2, max_age=1)])

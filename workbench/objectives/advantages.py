@@ -4,6 +4,7 @@ An estimator maps rewards ``[groups, size]`` to advantages of the same shape. Na
 scored": such a sample takes no part in its group's baseline, and its advantage is 0.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,6 +13,11 @@ from torch import Tensor
 __all__ = ["leave_one_out", "mean_only", "z_score"]
 
 Advantage = Callable[[Tensor], Tensor]
+
+RENUMBER = (
+    "Every env counts its groups from 0: before you join two envs' episodes, set "
+    "second['group'] += first['group'].max() + 1."
+)
 
 
 def mean_only(rewards: Tensor) -> Tensor:
@@ -77,9 +83,24 @@ def group_advantages(
     precise = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     if group is None:
         return estimator(precise).to(rewards.dtype)
+    check_joined(group)
     _, row, sizes = group.unique(return_inverse=True, return_counts=True)
     # A sample's place in its group is its rank by group, less the sizes of the groups before.
     place = row.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[row]
     table = precise.new_full((len(sizes), int(sizes.max())), torch.nan)
     table[row, place] = precise
     return estimator(table)[row, place].to(rewards.dtype)
+
+
+def check_joined(group: Tensor) -> None:
+    """Warn if whole groups follow each other and an id comes back, as when two envs' ids collide.
+
+    Shuffled samples are not taken for that, since some of them stand alone.
+    """
+    ids, lengths = group.unique_consecutive(return_counts=True)
+    if len(ids.unique()) < len(ids) and lengths.min() > 1:
+        warnings.warn(
+            "Separate runs of samples have the same group id, so their rewards are compared with "
+            f"each other. {RENUMBER} If they do belong together, sort them by group.",
+            stacklevel=3,
+        )

@@ -16,7 +16,13 @@ from torch import Tensor
 
 from workbench.chat.ragged import has, values
 from workbench.chat.rollouts import episodes, turn_rewards
-from workbench.objectives.advantages import Advantage, group_advantages, z_score
+from workbench.objectives.advantages import (
+    RENUMBER,
+    Advantage,
+    check_joined,
+    group_advantages,
+    z_score,
+)
 
 __all__ = ["by_episode", "by_tree", "by_turn"]
 
@@ -41,6 +47,7 @@ def by_turn(batch: TensorDict, gamma: float = 1.0) -> list[Tensor]:
         raise ValueError(f"gamma must be from 0 to 1, not {gamma}.")
     batch = episodes(batch)
     check_groups(batch)
+    check_joined(batch["group"])
     turns, groups = np.array([len(own) for own in turn_rewards(batch)]), batch["group"].numpy()
     reaches = (
         np.where(groups == group, ends[turns.clip(max=len(ends)) - 1] - 1, -1)
@@ -53,9 +60,11 @@ def by_tree(batch: TensorDict) -> list[Tensor]:
     """A token's return to go, less the mean of the other episodes with the same tokens before it.
 
     Those episodes may be of any group. Where there are none, the baseline is from the episodes
-    that share the longest prefix.
+    that share the longest prefix. To keep two envs with the same prompts apart, call it on each.
     """
     batch = episodes(batch)
+    if has(batch, "group"):
+        check_joined(batch["group"])
     return _against_others(batch, _common_prefixes(values(batch, ("tokens", "full"))), gamma=1.0)
 
 
@@ -158,9 +167,8 @@ def check_groups(batch: TensorDict) -> None:
         if not torch.equal(prompts.setdefault(int(group), prompt), prompt):
             warnings.warn(
                 "Episodes with different prompts have the same group id, so their rewards are "
-                "compared with each other. Every env counts its groups from 0: before you join "
-                "two envs' episodes, set second['group'] += first['group'].max() + 1. In a game, "
-                "let the seed decide the first observation.",
+                f"compared with each other. {RENUMBER} In a game, let the seed decide the first "
+                "observation.",
                 stacklevel=3,
             )
             return
