@@ -8,7 +8,8 @@ from tensordict import TensorDict
 
 import workbench as wb
 from tests.chat.helpers import Scripted
-from tests.tiny import plain_log_probs, tiny_policy
+from tests.envs.chat.games import Dice
+from tests.tiny import plain_log_probs, tiny_model, tiny_policy
 from tests.torchrun import torchrun
 from tests.training.setups import make_env, make_trainer, weights
 from workbench.chat.branching import branched
@@ -17,6 +18,8 @@ from workbench.distributed import ranks
 from workbench.envs.chat.game import GameEnv
 from workbench.runs.metrics import of_episodes
 from workbench.training.rollouts import Rollouts
+
+pytestmark = pytest.mark.filterwarnings("error:The env is not repeatable")
 
 
 def talk(user=lambda history: "more", **options):
@@ -37,8 +40,24 @@ def test_each_turn_divides_the_branches(width, samples):
 
 def test_rows_that_are_told_different_things_go_their_own_ways():
     policy, numbers = Scripted(["same"]), count()
-    talk(lambda history: str(next(numbers))).rollout(policy=branched(policy))
+    with pytest.warns(UserWarning, match="The env is not repeatable"):
+        talk(lambda history: str(next(numbers))).rollout(policy=branched(policy))
     assert asked(policy) == [4, 16, 16]
+
+
+@pytest.mark.parametrize(("turn", "samples"), [(0, [4, 4]), (1, [2, 4])])
+def test_a_game_that_ignores_its_seed_is_named(turn, samples):
+    class Careless:
+        def reset(self, seed):
+            return str(turn or next(numbers)), {}
+
+        def step(self, reply):
+            return str(next(numbers)), 0, False, False, {}
+
+    policy, numbers = Scripted(["same"]), count()
+    with pytest.warns(UserWarning, match="The env is not repeatable"):
+        GameEnv(Careless, 4, 1, max_turns=2).rollout(policy=branched(policy))
+    assert asked(policy) == samples
 
 
 def test_a_branch_goes_on_through_a_tool_call():
@@ -81,11 +100,12 @@ def test_a_fork_at_a_token_samples_only_what_follows_it(path, monkeypatch):
     assert forks
 
 
+@pytest.mark.parametrize("make", [talk, lambda: GameEnv(Dice, 8, 2)], ids=["chat", "game"])
 @pytest.mark.parametrize("branch", ["turns", partial(branched, at="tokens", width=3)])
-def test_a_trainer_branches_and_resumes(branch, tmp_path):
+def test_a_trainer_branches_and_resumes(branch, make, tmp_path):
     def train(steps, **options):
         options = dict(credit="tree", branch=branch, max_age=1, minibatches=2) | options
-        trainer = make_trainer(env=talk(), **options)
+        trainer = make_trainer(env=make(), **options)
         return trainer.train(steps, progress=False).metrics[-1], weights(trainer.policy)
 
     row, _ = train(1, out=tmp_path)
@@ -94,6 +114,27 @@ def test_a_trainer_branches_and_resumes(branch, tmp_path):
     with pytest.raises(ValueError, match=r"has branch=.*, not None"):
         train(2, out=tmp_path, resume=True, branch=None)
     assert torch.equal(train(2, out=tmp_path, resume=True)[1], train(2)[1])
+
+
+@pytest.mark.parametrize("at", ["turns", "tokens"])
+def test_the_gradient_of_a_tree_is_the_sum_over_its_rows_in_the_plain_model(at):
+    policy, model = tiny_policy(max_new_tokens=3), tiny_model()
+    with policy.reusing_activations():
+        batch = wb.episodes(talk(prompts_per_batch=1).rollout(policy=branched(policy, at)))
+        credit = wb.credit.by_tree(batch)
+        wb.GRPOLoss(policy, "rloo").backward(batch, credit)
+    rows = zip(values(batch, ("tokens", "full")), credit, strict=True)
+    (-sum(plain_log_probs(model, tokens) @ own for tokens, own in rows) / 8).backward()
+    for found, wanted in zip(policy.parameters(), model.parameters(), strict=True):
+        assert wanted.grad.any()
+        torch.testing.assert_close(found.grad, wanted.grad, atol=1e-5, rtol=1e-3)
+
+
+def test_branching_with_episode_credit_is_warned_of(caplog):
+    make_trainer(env=talk(), branch="turns", credit="turn")
+    assert "Episode credit" not in caplog.text
+    make_trainer(env=talk(), branch="turns")
+    assert "Episode credit compares a branch with its own rows" in caplog.text
 
 
 def test_what_cannot_branch_is_refused():
@@ -118,6 +159,7 @@ def test_what_cannot_branch_is_refused():
         "needs a ChatPolicy": lambda: branched(lambda td: td),
         "'turns' or 'tokens', not at True": lambda: make_trainer(branch=True),
         "one turn cannot branch": lambda: make_trainer(branch="turns"),
+        "not a branched sampler": lambda: make_trainer(sampler=branched(tiny_policy())),
         "in this process": lambda: Elsewhere(tiny_policy(), talk(), branch="turns"),
     }
     for message, fault in faults.items():
@@ -125,15 +167,18 @@ def test_what_cannot_branch_is_refused():
             fault()
 
 
-def test_a_branched_policy_has_the_temperature_of_its_policy():
+@pytest.mark.parametrize(
+    ("name", "value"), dict(temperature=0.5, max_new_tokens=3, generator=torch.Generator()).items()
+)
+def test_a_branched_policy_shares_the_settings_of_its_policy(name, value):
     policy = Scripted(["a"])
-    branched(policy).temperature = 0.5
-    assert policy.temperature == branched(policy).temperature == 0.5
+    setattr(branched(policy), name, value)
+    assert getattr(policy, name) == getattr(branched(policy), name) == value
 
 
 def test_evaluation_samples_independently():
     policy = Scripted(["a"])
-    wb.evaluate(branched(policy), talk(), ["held out"], samples=4)
+    wb.evaluate(branched(policy), talk(), ["held out"], samples=4, warn=False)
     assert asked(policy) == [4, 4, 4]
 
 
@@ -164,7 +209,11 @@ def test_a_mixture_of_envs_branches():
 
 
 def trained_on_a_tree():
-    trainer = make_trainer(env=talk(), credit="tree", branch="turns", minibatches=2, lr=1e-3)
+    def credit(batch):
+        assert all(values(batch, ("text", "full")))  # Only the first rank has the text.
+        return wb.credit.by_tree(batch)
+
+    trainer = make_trainer(env=talk(), credit=credit, branch="turns", minibatches=2, lr=1e-3)
     rows = trainer.train(2, progress=False).metrics
     return [[row[key] for key in ("reward", "sampled_tokens", "grad_norm")] for row in rows]
 

@@ -1,5 +1,6 @@
 """Tree rollouts, in which the episodes of a group share their first tokens and branch later."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -43,7 +44,7 @@ def branched(
             f"Branching needs a ChatPolicy with no __call__ of its own, not {policy!r:.80}. "
             "Put what the policy does differently in its sample method."
         )
-    return _Branched(policy, as_count(width, "width", 2), entropy if at == "tokens" else None)
+    return Branched(policy, as_count(width, "width", 2), entropy if at == "tokens" else None)
 
 
 class _Branch(NamedTuple):
@@ -55,8 +56,8 @@ class _Branch(NamedTuple):
     is_new: bool = True
 
 
-class _Branched(ChatPolicy):
-    """Reads every setting from ``policy``. With no ``threshold`` of entropy, it forks at turns."""
+class Branched(ChatPolicy):
+    """Shares every setting with ``policy``. With no ``threshold`` of entropy, it forks at turns."""
 
     def __init__(self, policy: ChatPolicy, width: int, threshold: float | None) -> None:
         self._policy, self._width, self._threshold = policy, width, threshold
@@ -65,13 +66,15 @@ class _Branched(ChatPolicy):
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_policy"), name)
 
-    @property
-    def temperature(self) -> float:
-        return self._policy.temperature
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._policy, name, value)
 
-    @temperature.setter
-    def temperature(self, value: float) -> None:
-        self._policy.temperature = value
+    @property
+    def generator(self) -> torch.Generator | None:  # type: ignore[override]
+        return self._policy.generator
 
     def sample(self, prompts: Any, max_new_tokens: Any, sampling: Any = None) -> list[Sample]:
         if sampling is None:
@@ -117,6 +120,13 @@ class _Branched(ChatPolicy):
             # A row whose last reply came from another policy is on its own.
             number = 0 if turns[row] == 0 else int(last[row][-1]) if last else -1 - row
             together[number, groups[row], tuple(prompt.tolist())].append(row)
+        if len({key[:2] for key in together}) < len(together):
+            warnings.warn(
+                "The env is not repeatable: rows with the same prompt or seed, and the same "
+                "replies, were told different things. They go on as separate branches, which adds "
+                "no bias but shares fewer tokens. Let the seed or row decide all that is random.",
+                stacklevel=1,
+            )
         branches: list[_Branch] = []
         for (number, *_), rows in together.items():
             if number == 0 or self._threshold is None:

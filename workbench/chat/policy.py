@@ -269,19 +269,18 @@ def sampling_with(
     """A policy for ``env.rollout`` that samples from ``generator`` with these settings.
 
     Args:
-        generator: A ``ChatPolicy``, or any object with a ``sample`` method.
+        generator: A ``ChatPolicy``, or any object with a ``sample`` method. If such an object
+            has a torch ``generator`` of its own, the one of ``sampling`` stands in for it.
         sampling: The temperature and the random numbers.
         like: For a generator that is no ``ChatPolicy``, the policy whose ``format``,
             ``context_length``, ``max_new_tokens`` and ``version`` it has.
     """
     if _reads_own_settings(generator):
-        policy = cast(ChatPolicy, generator)
-        own = policy.temperature, getattr(policy, "generator", None)
-        policy.temperature, policy.generator = sampling.temperature, sampling.generator
-        try:
-            yield policy
-        finally:
-            policy.temperature, policy.generator = own
+        # A sampler that forwards attributes to a wrapper seldom forwards assignments too.
+        owner = getattr(getattr(generator, "sample", None), "__self__", None)
+        owner = owner if isinstance(owner, ChatPolicy) else generator
+        with _lending(generator, **vars(sampling)), _lending(owner, **vars(sampling)):
+            yield cast(ChatPolicy, generator)
         return
     source = generator if isinstance(generator, ChatPolicy) else like
     if source is None or not isinstance(generator, Generator):
@@ -289,7 +288,22 @@ def sampling_with(
             "Expected a policy such as TransformersWrapper, or an object with sample(prompts, "
             f"max_new_tokens, sampling) together with like=policy, not {generator!r:.80}."
         )
-    yield _WithSampling(generator, sampling, source)
+    own = getattr(generator, "generator", False)
+    seeded = source is not generator and isinstance(own, torch.Generator | None)
+    with _lending(generator, generator=sampling.generator) if seeded else nullcontext():
+        yield _WithSampling(generator, sampling, source)
+
+
+@contextmanager
+def _lending(sampler: object, **settings: Any) -> Iterator[None]:
+    own = {name: getattr(sampler, name, None) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(sampler, name, value)
+        yield
+    finally:
+        for name, value in own.items():
+            setattr(sampler, name, value)
 
 
 def _reads_own_settings(sampler: object) -> bool:

@@ -10,6 +10,7 @@ from workbench.buffers.groups import GroupSampler
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
 from workbench.chat.ragged import column, values
+from workbench.distributed.ranks import on_first_rank
 from workbench.objectives.advantages import group_advantages
 from workbench.objectives.credit import Credit, by_tree, by_turn, checked
 from workbench.objectives.grpo import GRPOLoss, score
@@ -85,7 +86,9 @@ class GRPO(Learner):
             rewards = rewards + objective.overlong_penalty(lengths / sampled["turns"], limit)
         credit = None
         if self.credit is not None:
-            credit = checked(self.credit(sampled.copy().set("reward", rewards)), masks)
+            assign, shaped = self.credit, sampled.copy().set("reward", rewards)
+            # Only the first rank has the episodes' text and rows, which a function may read.
+            credit = on_first_rank(lambda: checked(assign(shaped), masks))
         kept = torch.ones_like(rewards, dtype=torch.bool)
         if objective.resample:
             kept = metrics.has_spread(sampled)

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from workbench.chat.branching import branched
+from workbench.chat.branching import Branched, branched
+from workbench.chat.format import ChatFormat
 from workbench.chat.interfaces import Generator, Trainable
 from workbench.chat.policy import ChatPolicy
 from workbench.envs.base import EnvBase
@@ -104,8 +105,9 @@ class GRPOTrainer(PolicyLoop):
             if branch is not None:
                 source.branch = branch if callable(branch) else partial(branched, at=branch)
                 source.branch(actor)  # Bad options are refused before the run's folder is made.
-                _check_branching(source, branch)
-            if actor.max_new_tokens >= (context := actor.context_length or math.inf):
+                _check_branching(source, branch, credit)
+            context = getattr(actor, "context_length", None) or math.inf
+            if actor.max_new_tokens >= context:
                 logger.warning(
                     f"max_new_tokens is {actor.max_new_tokens}, but a prompt and its reply must "
                     f"fit the model's context of {context} tokens, where replies are cut. Lower it."
@@ -151,25 +153,38 @@ class GRPOTrainer(PolicyLoop):
 
 
 def _check_sampler(sampler: Generator, policy: Trainable) -> None:
-    # A plain generator has no settings of its own, and is given the policy's.
-    own = sampler if isinstance(sampler, ChatPolicy) else policy
-    if not policy.temperature or policy.temperature != own.temperature:
+    if isinstance(sampler, Branched):
+        raise ValueError("A trainer does its own branching. Pass branch=, not a branched sampler.")
+    # A sampler of the user's own may have settings, forward them from a wrapper, or have none.
+    temperature = getattr(sampler, "temperature", policy.temperature)
+    if not policy.temperature or policy.temperature != temperature:
         raise ValueError(
             "Training needs one temperature above 0, so that a group's samples differ, but the "
-            f"policy has {policy.temperature} and the sampler {own.temperature}."
+            f"policy has {policy.temperature} and the sampler {temperature}."
         )
-    if provenance.format_digest(own.format) != provenance.format_digest(policy.format):
+    if isinstance(own := getattr(sampler, "format", None), ChatFormat):
+        formats = [own]
+    else:  # Any one of the wrappers that it holds may be the one that samples.
+        held = getattr(sampler, "__dict__", {}).values()
+        formats = [each.format for each in held if isinstance(each, ChatPolicy)]
+    digests = set(map(provenance.format_digest, formats))
+    if digests and provenance.format_digest(policy.format) not in digests:
         raise ValueError(
             "The sampler has another chat template, template_args, inline_tools or stop ids than "
             "the policy. Give both the same."
         )
 
 
-def _check_branching(source: Rollouts, branch: object) -> None:
+def _check_branching(source: Rollouts, branch: object, credit: object) -> None:
     if type(source).draw is not Rollouts.draw:
         raise ValueError("Only episodes sampled in this process can branch. Leave out branch=.")
     if branch == "turns" and chat_env(source.env).max_turns == 1:
         raise ValueError("Episodes of one turn cannot branch at turns. Use branch='tokens'.")
+    if credit == "episode":
+        logger.warning(
+            "Episode credit compares a branch with its own rows, which weakens the gradient of "
+            "early tokens. With branching, use credit='tree' (--credit tree) or 'turn'."
+        )
 
 
 def _check_env(env: EnvBase, settings: Settings, needs_rewards: bool) -> None:
