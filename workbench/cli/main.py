@@ -11,7 +11,7 @@ from typing import Any
 import tyro
 
 from workbench._base.terminal import without_escapes
-from workbench.cli import distillation, inspection, supervised, training, tutorials
+from workbench.cli import distillation, export, inspection, supervised, training, tutorials
 from workbench.cli.resuming import remembering
 
 
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "dpo": supervised.dpo,
         "distill": distillation.distill,
         "eval": inspection.evaluate,
+        "export": export.export,
         "data": inspection.data,
         "check": inspection.check,
         "tutorials": tutorials.tutorials,
