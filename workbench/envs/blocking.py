@@ -13,13 +13,18 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _THREAD = "workbench-coroutines"
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    # One loop for the life of the process: clients and semaphores belong to the first they meet.
+def shared_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole process: clients and semaphores belong to the first they meet."""
     with _lock:
         if os.getpid() not in _loops:
             loop = _loops[os.getpid()] = asyncio.new_event_loop()
             threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
         return _loops[os.getpid()]
+
+
+def abandon_loop() -> None:
+    """Give later coroutines a new loop, because a call that may never return holds this one."""
+    _loops.pop(os.getpid(), None)
 
 
 async def _guarded(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
@@ -37,7 +42,7 @@ def resolved(value: Any) -> Any:
         with ThreadPoolExecutor(1) as pool:
             result, error = pool.submit(asyncio.run, _guarded(value)).result()
     else:
-        future = asyncio.run_coroutine_threadsafe(_guarded(value), _loop())
+        future = asyncio.run_coroutine_threadsafe(_guarded(value), shared_loop())
         try:
             while not wait([future], timeout=0.2).done and not future.cancelled():
                 pass  # On Windows, only a wait with a timeout can be interrupted.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import workbench as wb
-from workbench.envs.chat.game import GameEnv
+from tests.training.setups import letters
 
 
 class Dice:
@@ -29,8 +29,7 @@ class Dice:
 
     def step(self, reply):
         self.heard.append(reply)
-        reward = sum(c.isascii() and c.isalpha() for c in reply) / 4
-        return self.roll(), reward, reply.startswith("!"), len(self.heard) == self.turns, {}
+        return self.roll(), letters(reply), reply.startswith("!"), len(self.heard) == self.turns, {}
 
     def close(self):
         self.closed += 1
@@ -59,7 +58,7 @@ def watched(kind=Dice, group_size=2, prompts_per_batch=2, **options):
         return games[-1]
 
     make.__name__ = kind.__name__
-    return GameEnv(make, group_size, prompts_per_batch, **options), games
+    return wb.GameEnv(make, group_size, prompts_per_batch, **options), games
 
 
 def said(batch, role="user"):
@@ -75,3 +74,11 @@ def rolls(seed, count):
         f"{python.randrange(999)} {numpy.randint(999)} {int(torch.randint(999, (), generator=own))}"
         for _ in range(count)
     ]
+
+
+def assert_played_alone(batch):
+    """Each episode of ``Dice`` saw its own seed's rolls, and was paid for its own replies."""
+    columns = batch["row"], said(batch), said(batch, "assistant"), wb.turn_rewards(batch)
+    for row, shown, replies, rewards in zip(*columns, strict=True):
+        assert shown == rolls(row["seed"], len(replies))
+        assert rewards.tolist() == [letters(reply) for reply in replies]

@@ -1,7 +1,9 @@
 """Other libraries' games. Those that are played here download nothing."""
 
 import json
+import random
 import re
+import socket
 from functools import partial
 
 import pytest
@@ -11,6 +13,21 @@ from tests.chat.helpers import Scripted, stock_format
 from tests.envs.chat.games import said
 from workbench._base import random_state
 from workbench.envs.chat.game import GameEnv
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """The libraries are imported under this too, as some of their games fetch word lists."""
+    tried = []
+
+    def refuse(*args, **_):
+        tried.append(args)
+        raise OSError("offline")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    yield
+    assert not tried
 
 
 def searching(highest, pattern):
@@ -36,7 +53,9 @@ def play(make_game, policy, **options):
 
 @pytest.mark.parametrize("version", ["", "-raw", "-train"])
 def test_a_textarena_game_needs_no_adapter(version):
-    make = partial(pytest.importorskip("textarena").make, f"GuessTheNumber-v0{version}")
+    import textarena
+
+    make = partial(textarena.make, f"GuessTheNumber-v0{version}")
     batch = play(make, searching(20, "[%d]"))
     for row, (own, guesses) in enumerate(
         zip(wb.turn_rewards(batch), batch["response"], strict=True)
@@ -49,17 +68,29 @@ def test_a_textarena_game_needs_no_adapter(version):
 
 
 def test_a_gem_game_needs_no_adapter():
-    gem = pytest.importorskip("gem")
-    pytest.importorskip("gem.envs")
+    import gem
+
     make = partial(gem.make, "game:GuessTheNumber-v0-easy")
     batch = play(make, searching(10, "\\boxed{%d}"))
     for row, (shown, replies) in enumerate(zip(said(batch), said(batch, "assistant"), strict=True)):
-        alone = make()
-        first, _ = alone.reset(seed=row // 2)
+        random.seed(row // 2)  # This game ignores its seed, and draws from the global generator.
+        first = (alone := make()).reset(seed=row // 2)
         steps = [alone.step(reply) for reply in replies]
-        assert shown == [first, *(step[0] for step in steps[:-1])]
+        assert shown == [f"{step[0]}\nEnter your next guess." for step in [first, *steps[:-1]]]
         assert wb.turn_rewards(batch)[row].tolist() == pytest.approx([step[1] for step in steps])
         assert steps[-1][1] == 1
+
+
+def test_the_model_sees_the_board_that_a_gem_game_keeps_in_its_info():
+    import gem
+
+    make = partial(gem.make, "game:Minesweeper-v0-easy")
+    shown = said(play(make, Scripted(["\\boxed{flag 0 0}"]), max_turns=2))
+    random.seed(0)
+    boards = [(alone := make()).reset(seed=0)[1], alone.step("\\boxed{flag 0 0}")[4]]
+    assert boards[0] != boards[1]
+    for text, board in zip(shown[0], boards, strict=True):
+        assert text.endswith(board["suffix"])
 
 
 class Counter:

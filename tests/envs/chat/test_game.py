@@ -145,6 +145,30 @@ def test_a_game_that_hangs_is_named_and_later_games_run(sync):
     assert len(env.rollout(policy=InTurn("!"))) == 4
 
 
+def test_an_async_game_that_blocks_the_event_loop_is_named_and_later_games_run():
+    released = threading.Event()
+    env, games = watched(failing(AsyncDice, released.wait), timeout=1.5)
+    env = env.with_prompts([5, 6, 7])
+    with pytest.raises(TimeoutError, match="seed 6, at turn 2, gave no answer"):
+        env.rollout(policy=InTurn("a"))
+    assert [game.closed for game in games] == [1] * 3
+    assert len(env.rollout(policy=InTurn("!"))) == 3
+
+
+def test_an_async_game_gets_the_errors_of_what_it_awaits():
+    class Reading(AsyncDice):
+        async def step(self, reply):
+            try:
+                return "", await asyncio.to_thread(lambda: 6 / int(reply)), True, False, {}
+            except ValueError:
+                return "", -1, True, False, {}
+
+    env, _ = watched(Reading, prompts=[5], prompts_per_batch=1)
+    assert rewards(env.rollout(policy=InTurn("2", "two"))) == [[3], [-1]]
+    with pytest.raises(RuntimeError, match="seed 5, at turn 1, raised ZeroDivisionError"):
+        env.rollout(policy=InTurn("0"))
+
+
 def test_a_game_that_cannot_be_closed_loses_no_episode(caplog):
     class Stuck(Dice):
         def close(self):
@@ -180,6 +204,8 @@ def test_bad_arguments_are_refused():
         GameEnv(game)
     with pytest.raises(RuntimeError, match="a new game each time"):
         GameEnv(lambda: game).rollout(policy=InTurn("a"))
+    with pytest.raises(RuntimeError, match=r"Stepless .* needs step\(reply\)"):
+        GameEnv(type("Stepless", (), {"reset": Dice.reset})).rollout(policy=InTurn("a"))
     for options in ({"timeout": 0}, {"prompts": []}, {"prompts": [-1]}, {"max_turns": 0}):
         with pytest.raises(ValueError, match=r"timeout|no games|seed|max_turns"):
             GameEnv(Dice, **options)

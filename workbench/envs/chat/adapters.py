@@ -1,4 +1,4 @@
-"""Games of three conventions behind one interface: Gymnasium's, TextArena's and TRL's."""
+"""Games of four conventions behind one interface: Gymnasium's, GEM's, TextArena's and TRL's."""
 
 import inspect
 import math
@@ -10,7 +10,7 @@ from workbench.envs.chat.tools import Toolbox
 
 
 class Gymnasium:
-    """``reset(seed=)`` and ``step(reply)``, as in GEM. Each method may return an awaitable."""
+    """``reset(seed=)`` and ``step(reply)``. Each method may return an awaitable."""
 
     def __init__(self, game: Any) -> None:
         self.game = game
@@ -26,6 +26,20 @@ class Gymnasium:
 
     def close(self) -> Any:
         return self.game.close() if hasattr(self.game, "close") else None
+
+
+class Gem(Gymnasium):
+    """A GEM game, which puts part of what the model must see, such as the board, in its info."""
+
+    def reset(self, row: Row) -> Any:
+        return self._whole(*super().reset(row))
+
+    def step(self, reply: Message) -> Any:
+        return self._whole(*super().step(reply))
+
+    def _whole(self, observation: Any, *rest: Any) -> Any:
+        parts = rest[-1].get("prefix"), observation, rest[-1].get("suffix")
+        return "\n".join(part for part in parts if part), *rest
 
 
 class TextArena(Gymnasium):
@@ -78,6 +92,11 @@ class ToolMethods(Gymnasium):
 def adapted(game: Any) -> Gymnasium:
     """The adapter for the convention that the game's methods show."""
     takes = inspect.signature(game.reset).parameters
-    if not hasattr(game, "step") or (hasattr(game, "get_reward") and "seed" not in takes):
+    steps, scores, seeded = hasattr(game, "step"), hasattr(game, "get_reward"), "seed" in takes
+    if seeded and not steps and not scores:
+        raise TypeError("A game needs step(reply), or get_reward() if its methods are tools.")
+    if not steps or (scores and not seeded):
         return ToolMethods(game)
+    if any(kind.__module__ == "gem.core" for kind in type(game).__mro__):
+        return Gem(game)
     return TextArena(game) if "num_players" in takes else Gymnasium(game)

@@ -42,8 +42,8 @@ class GameEnv(ChatEnv):
 
     A game has Gymnasium's ``reset(seed=) -> (observation, info)`` and ``step(reply) ->
     (observation, reward, terminated, truncated, info)``, and may have ``close()``, each sync or
-    async. An observation is a string or messages. A TextArena game for one player, and a class
-    written for TRL's ``environment_factory``, are recognised and work as they are.
+    async. An observation is a string or messages. A GEM game, a TextArena game for one player and
+    a class written for TRL's ``environment_factory`` are recognised, and work as they are.
 
     Training draws seeds of a million and more, so evaluate on smaller ones, such as ``range(100)``.
 

@@ -18,7 +18,7 @@ import torch
 
 from workbench._base import random_state
 from workbench.chat.sources import Row
-from workbench.envs.blocking import resolved
+from workbench.envs.blocking import abandon_loop, shared_loop
 
 
 class Play:
@@ -27,6 +27,7 @@ class Play:
     def __init__(self, name: str, row: Row) -> None:
         self.name, self.row, self.turn = name, row, 0
         self.game: Any = None
+        self.running = False  # Its own code is executing, as opposed to awaiting something.
         self._generators: dict[str, Any] | None = None
 
     def __str__(self) -> str:
@@ -41,13 +42,14 @@ class Play:
                 for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
                     seed(self.row["seed"])
             try:
+                self.running = True
                 return function(*args)
             except (Exception, SystemExit) as error:
                 if isinstance(error, StopIteration) and not args:  # A coroutine has returned.
                     raise
                 raise RuntimeError(f"{self} raised {type(error).__name__}: {error}") from error
             finally:
-                self._generators = random_state.global_states()
+                self.running, self._generators = False, random_state.global_states()
 
     async def wait_for(self, awaitable: Awaitable[Any]) -> Any:
         try:
@@ -66,17 +68,22 @@ class Play:
                 return stop.value
             try:
                 resume = partial(steps.send, (yield awaited))
-            except asyncio.CancelledError as cancelled:
-                resume = partial(steps.throw, cancelled)
+            except (Exception, asyncio.CancelledError) as error:  # The game may want to catch it.
+                resume = partial(steps.throw, error)
 
 
 def call_each(
     plays: Sequence[Play], function: Callable[[Play], Any], timeout: float | None
 ) -> list[Any]:
     """``function(play)`` for each play in turn. Results that can be awaited then run together."""
+    futures: dict[int, Future[Any]] = {}
 
     def result(play: Play, future: Future[Any]) -> Any:
         if not wait([future], timeout).done:
+            # A coroutine that blocks holds up all the others, so it is the one to name.
+            if blocking := [plays[i] for i in futures if plays[i].running]:
+                play = blocking[0]
+                abandon_loop()
             raise TimeoutError(
                 f"{play} gave no answer in {timeout:g} seconds. If it needs longer, give GameEnv "
                 "a larger timeout (--game-timeout)."
@@ -97,17 +104,13 @@ def call_each(
                 _game_thread.cache_clear()
 
     with random_state.preserved(), ExitStack() as afterwards:
-        results, futures = list(map(call, plays)), {}
+        results = list(map(call, plays))
         for i, value in enumerate(results):
             if inspect.isawaitable(value):
-                loop = resolved(_running_loop())
-                futures[i] = asyncio.run_coroutine_threadsafe(plays[i].wait_for(value), loop)
+                waiting = plays[i].wait_for(value)
+                futures[i] = asyncio.run_coroutine_threadsafe(waiting, shared_loop())
                 afterwards.callback(futures[i].cancel)
         return [result(plays[i], futures[i]) if i in futures else r for i, r in enumerate(results)]
-
-
-async def _running_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.get_running_loop()
 
 
 @cache
