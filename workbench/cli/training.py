@@ -59,11 +59,8 @@ def demo(
     env: wb.EnvBase
     own: dict[str, Any]
     if task == "guess":
-        from workbench.envs.chat.game import GameEnv
-        from workbench.tasks.guess import GuessNumber
-
         own = {"lr": 1e-5, "warmup": 4, "entropy": 0.05, "entropy_steps": steps}
-        env = GameEnv(GuessNumber, group_size=6, prompts_per_batch=prompts, seed=seed)
+        env = wb.GameEnv(wb.GuessNumber, group_size=6, prompts_per_batch=prompts, seed=seed)
         held_out, tokens, credit = list[Any](range(7)), 1, credit or "tree"
     else:
         own = {"lr": 8e-6, "warmup": steps // 6, "schedule": "linear", "decay_steps": steps}
@@ -98,6 +95,7 @@ def train(
     resume: bool = False,
     tensorboard: bool = False,
     credit: Credit = "episode",
+    branch: Literal["turns", "tokens"] | None = None,
     game: str | None = None,
     max_turns: int = 8,
     eval_games: int = 100,
@@ -130,6 +128,8 @@ def train(
         resume: Continue the run in --out. Its flags are remembered.
         tensorboard: Also log to tensorboard/ in the run's folder.
         credit: Which tokens get the credit for a reward.
+        branch: Sample each group as a tree that forks at 'turns' or at uncertain 'tokens'. Use it
+            with --credit turn or tree.
         game: FILE.py:CLASS, a game to play. It gets the rows of DATA, if there are any.
         max_turns: The most replies in one game.
         eval_games: Held-out seeds to play before and after, for a game with no DATA.
@@ -157,9 +157,7 @@ def train(
     shape |= {"seed": settings.seed, "system": system, "prompts": rows}
     env: wb.EnvBase
     if game:
-        from workbench.envs.chat.game import GameEnv
-
-        env = GameEnv(_named("--game", game), max_turns=max_turns, timeout=game_timeout, **shape)
+        env = wb.GameEnv(_named("--game", game), max_turns=max_turns, timeout=game_timeout, **shape)
         if data is None and eval is None and eval_games:
             held_out = range(eval_games)
     else:
@@ -179,7 +177,7 @@ def train(
     )
     seed_globals(settings.seed)  # Again: some libraries draw a number when they are imported.
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
-    _run(policy, env, objective, settings, steps, sampling, credit=credit, **options)
+    _run(policy, env, objective, settings, steps, sampling, credit=credit, branch=branch, **options)
 
 
 def _named(flag: str, name: str) -> Any:
