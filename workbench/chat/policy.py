@@ -310,7 +310,31 @@ def _reads_own_settings(sampler: object) -> bool:
     """Whether a user's policy has its own ``__call__``, or a ``sample`` with no ``sampling``."""
     if isinstance(sampler, ChatPolicy) and type(sampler).__call__ is ChatPolicy.__call__:
         return "sampling" not in inspect.signature(sampler.sample).parameters
+    if isinstance(sampler, Generator) and not isinstance(sampler, ChatPolicy):
+        only_samples = isinstance(sampler, torch.nn.Module) or not hasattr(sampler, "format")
+        if only_samples and len(inspect.signature(sampler.sample).parameters) != 2:
+            return False  # It may be callable for another reason, as every nn.Module is.
     return callable(sampler) and hasattr(sampler, "temperature")
+
+
+def _checked(samples: Sequence[Sample], limits: Sequence[int]) -> list[Sample]:
+    """A generator's replies, if they are what was asked for."""
+    if len(samples) != len(limits):
+        raise ValueError(
+            f"The generator gave {len(samples)} replies to {len(limits)} prompts. Give one to each."
+        )
+    for sample, limit in zip(samples, limits, strict=True):
+        if sample.tokens.ndim != 1 or sample.tokens.shape != sample.log_probs.shape:
+            raise ValueError(
+                f"The generator gave tokens of shape {list(sample.tokens.shape)} and log_probs of "
+                f"shape {list(sample.log_probs.shape)}. Give one row, with a log-prob per token."
+            )
+        if len(sample.tokens) > limit:
+            raise ValueError(
+                f"The generator gave {len(sample.tokens)} tokens where max_new_tokens was {limit}. "
+                "Stop each row at its own limit, and leave the prompt out of the reply."
+            )
+    return list(samples)
 
 
 class _WithSampling(ChatPolicy):
@@ -328,7 +352,7 @@ class _WithSampling(ChatPolicy):
 
     def sample(self, prompts: Any, max_new_tokens: Any, sampling: Any = None) -> list[Sample]:
         sampling = sampling or Sampling(self.temperature, self.generator)
-        return self._sampler.sample(prompts, max_new_tokens, sampling)
+        return _checked(self._sampler.sample(prompts, max_new_tokens, sampling), max_new_tokens)
 
     def log_probs(self, tokens: Any, masks: Any, *, temperature: Any = None) -> list[Tensor]:
         temperature = self.temperature if temperature is None else temperature

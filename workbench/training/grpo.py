@@ -60,13 +60,7 @@ class GRPO(Learner):
         updates: list[dict[str, float]] = []
         for minibatch in self._minibatches(batch):
             with self.clock("backward"):
-                self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
-                if self.credit is None:
-                    update = self.loss.backward(minibatch)
-                else:
-                    update = self.loss.backward(minibatch, values(minibatch, ("credit", "full")))
-                if not updates and "logprob_gap" not in update:  # No new episode was run.
-                    update["logprob_gap"] = metrics.logprob_gap(sampled, self.policy)
+                update = self._backward(minibatch, sampled, is_first=not updates)
             with self.clock("optimizer"):
                 update["grad_norm"] = self.apply_gradients() if update["rows"] else 0.0
             updates.append(update)
@@ -75,6 +69,20 @@ class GRPO(Learner):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"buffer": self.buffer}
+
+    def _backward(self, batch: TensorDict, sampled: TensorDict, is_first: bool) -> dict[str, float]:
+        """One minibatch's gradient. The step's first also checks the log-probs that it trains."""
+        self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
+        with self.auditing(is_first) as gaps:
+            if self.credit is None:
+                update = self.loss.backward(batch)
+            else:
+                update = self.loss.backward(batch, values(batch, ("credit", "full")))
+            if is_first and "logprob_gap" not in update:  # No new episode was run.
+                update["logprob_gap"] = metrics.logprob_gap(sampled, self.policy)
+        if gaps:
+            update["logprob_gap"] = max(update["logprob_gap"], *gaps)
+        return update
 
     def _with_advantages(self, sampled: TensorDict) -> TensorDict:
         """Write each episode's advantage and any credit, and return the episodes to train on."""

@@ -15,6 +15,7 @@ from workbench.distributed.sync import send_weights
 from workbench.envs.base import EnvBase
 from workbench.envs.chat.env import chat_env
 from workbench.runs import metrics
+from workbench.tasks.correct import warn_of_unpaid_answers
 
 # What people read in an episode, and no loss does.
 NOT_TRAINED = ("row", "history", "text", "offsets")
@@ -55,6 +56,8 @@ class Rollouts:
                 if metrics.has_spread(batch).sum() < wanted:
                     batch = torch.cat([batch, self.draw()])
             chat_env(self.env).report_rewards(batch)
+            if step == 1:
+                warn_of_unpaid_answers(batch)
             own.append(batch)
             return batch.exclude(*NOT_TRAINED)
 
@@ -94,6 +97,12 @@ class Rollouts:
             on_first_rank(own_way, policy)
         elif isinstance(sampler, WeightReceiver):
             on_first_rank(send_weights, policy, sampler)
+        elif hasattr(sampler, "load_weights") or hasattr(sampler, "finish_sync"):
+            raise TypeError(
+                f"The sampler, a {type(sampler).__name__}, would keep its first weights. To get "
+                "the policy's it needs both load_weights(bucket) and finish_sync(expected, "
+                "version), which may just return 0.0."
+            )
         self._synced = sampler, policy.version
 
     def after_update(self) -> dict[str, Any]:

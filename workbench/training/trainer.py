@@ -19,6 +19,7 @@ from workbench.objectives.grpo import GRPOLoss
 from workbench.objectives.presets import Objective, name_of
 from workbench.runs import provenance
 from workbench.runs.run import Run
+from workbench.tasks.correct import check_answers
 from workbench.training.evaluation import evaluate
 from workbench.training.grpo import CREDITS, GRPO
 from workbench.training.policy_loop import PolicyLoop, held_by
@@ -99,6 +100,7 @@ class GRPOTrainer(PolicyLoop):
         )
         _check_sampler(sampler, policy)
         _check_env(env, chosen, self._needs_rewards)
+        check_answers(env)
         source = self.make_source(env, policy, sampler, chosen.seed, loss.objective.resample)
         with source.acting() as actor:
             env.bind(actor)
