@@ -92,7 +92,8 @@ def test_every_signal_that_can_be_caught_keeps_the_last_whole_step(tmp_path, way
     arguments = ["-m", "tests.runs.test_signals", tmp_path, way]
     if way == "torchrun":
         status, output = torchrun(2, *arguments)
-        assert status != 0, output
+        print(output)
+        assert status != 0
     else:
         env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
         process = subprocess.run(

@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 from importlib import metadata
 
+import numpy as np
 import pytest
 import torch
 
@@ -189,6 +190,37 @@ def test_an_upgraded_transformers_may_spell_the_settings_otherwise(base, tmp_pat
         patch.setattr("importlib.metadata.version", lambda name: version(name) + ".1")
         assert len(make_trainer(policy=policy, out=tmp_path, resume=True).run.metrics) == 1
     assert "have changed: model.pretraining_tp." in caplog.text
+
+
+def test_numpys_numbers_are_recorded_as_plain_ones(tmp_path):
+    env = make_env(group_size=np.int64(8), seed=np.int64(1))
+    make_trainer(env=env, out=tmp_path, lr=np.float32(0.25)).train(1, progress=False)
+    assert_told(tmp_path, "env.seed=1, not 2", env=make_env(group_size=8, seed=2), lr=0.25)
+    again = make_trainer(env=make_env(group_size=8, seed=1), out=tmp_path, resume=True, lr=0.25)
+    assert len(again.run.metrics) == 1
+    with pytest.raises(TypeError, match="group_size must be a whole number, not True"):
+        make_env(group_size=True)
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_run_goes_on_on_hardware_that_computes_otherwise(base, tmp_path, caplog, lora):
+    def in_16_bits(shift=0.0):
+        policy = load(base, lora=lora, autocast=torch.bfloat16)
+        for weight in policy.model.parameters():
+            weight.data += shift
+            weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+        return dict(policy=policy, kl=0.1)
+
+    make_trainer(policy=load(base, lora=lora), kl=0.1, out=tmp_path).train(1, progress=False)
+    assert_told(tmp_path, "another model" if lora else "importance_cap=None", **in_16_bits())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench._base.devices.has_bfloat16", lambda device: True)
+        assert_told(tmp_path, "another model", **in_16_bits(0.01))
+        assert_told(tmp_path, "importance_cap=None, not 3", **in_16_bits(), importance_cap=3)
+        make_trainer(**in_16_bits(), out=tmp_path, resume=True).train(2, progress=False)
+    assert "importance_cap was None, and is now 2.0. precision was float32, and" in caplog.text
+    back = make_trainer(policy=load(base, lora=lora), kl=0.1, out=tmp_path, resume=True)
+    assert len(back.run.metrics) == 2 and "was last trained on cpu with bfloat16" in caplog.text
 
 
 def test_steps_and_replies_past_their_limits_are_told(caplog):

@@ -240,6 +240,22 @@ def test_a_callback_draws_no_number_from_the_run():
     assert_unbroken(start(callbacks=[lambda run: (torch.rand(1), random.random())]))
 
 
+def test_a_callback_draws_new_numbers_at_each_step_and_the_same_after_a_resume(tmp_path):
+    def draws(out, *totals):
+        def draw(run):
+            seen.append((torch.rand(()).item(), random.random(), np.random.rand()))
+
+        seen = []
+        for seed, steps in enumerate(totals):  # This algorithm draws no numbers itself.
+            torch.manual_seed(seed)
+            wb.Loop(int, Temperature(), out, True, 2, [draw]).train(steps, progress=False)
+        return seen
+
+    whole = draws(tmp_path / "whole", 4)
+    assert [len(set(kind)) for kind in zip(*whole, strict=True)] == [4, 4, 4]
+    assert draws(tmp_path / "broken", 2, 4) == whole
+
+
 class Temperature:
     """A weight that is a plain tensor, and an algorithm that knows when it is whole."""
 
@@ -273,12 +289,49 @@ def test_a_plain_tensor_learns_in_any_mode_and_after_a_resume(tmp_path, mode):
     assert [row["loss"] for row in loop.run.metrics] == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
 
 
-def test_an_update_whose_metrics_are_refused_is_not_saved_as_the_step_before(tmp_path):
+def test_an_update_whose_metrics_are_refused_is_kept_as_its_own_step(tmp_path):
     loop = wb.Loop(int, Temperature(), tmp_path, checkpoint_every=2)
     loop.callbacks = [lambda run: len(run.metrics) == 3 and setattr(loop.algorithm, "shape", [2])]
     with pytest.raises(TypeError, match="update must return"):
         loop.train(5, progress=False)
-    assert loop.run.checkpoint_steps == [2]
+    assert loop.run.checkpoint_steps == [4] and loop.run.metrics[3] == {"step": 4}
+    resumed = wb.Loop(int, Temperature(), tmp_path, resume=True)
+    assert resumed.train(5, progress=False).metrics[4]["loss"] == 1 / 32
+
+
+def test_steps_may_be_worked_out_by_a_division(tmp_path):
+    loop = wb.Loop(int, Temperature(), tmp_path)
+    assert repr(loop.train(4 / 2, progress=False).config["steps"]) == "2"
+    assert len(loop.train(5 / 2, progress=False).metrics) == loop.run.config["steps"] == 3
+    with pytest.raises(ValueError, match="at least 3, not 2"):
+        loop.train(4 / 2)
+    with pytest.raises(TypeError, match="whole number, not nan"):
+        loop.train(float("nan"))
+
+
+def test_a_config_may_hold_numpy_numbers_and_paths(tmp_path):
+    config = {"size": np.int64(8), "range": (np.float32(0.5), float("nan")), "data": tmp_path}
+    for steps in (1, 2):
+        wb.Loop(int, Temperature(), tmp_path, resume=True, config=config).train(steps, False)
+    saved = wb.Run.load(tmp_path).config
+    assert [saved[key] for key in config] == [8, [0.5, None], str(tmp_path)]
+
+
+def test_an_optimiser_keeps_the_kernels_of_its_device(tmp_path):
+    def loop(**kernels):
+        algorithm = Temperature()
+        algorithm.optimizer = torch.optim.SGD([algorithm.weight], 0.25, **kernels)
+        return wb.Loop(int, algorithm, tmp_path, resume=True)
+
+    loop(fused=True).train(1, progress=False)
+    assert loop(fused=False).algorithm.optimizer.param_groups[0]["fused"] is False
+
+
+def test_a_generator_from_another_kind_of_device_is_seeded_anew(tmp_path, caplog):
+    like_cudas = torch.arange(16, dtype=torch.uint8)
+    wb.Loop(int, Holder({"generator": like_cudas}), tmp_path).train(1, progress=False)
+    wb.Loop(int, Holder({"generator": (own := torch.Generator().manual_seed(0))}), tmp_path, True)
+    assert own.initial_seed() != 0 and "another kind of device" in caplog.text
 
 
 def test_figures_are_checked_and_replace_no_metric(tmp_path):

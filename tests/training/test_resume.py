@@ -167,6 +167,17 @@ def test_replaced_settings_take_effect(tmp_path):
     assert "accuracy" in trainer.train(1, progress=False).metrics[0] and seen == [[1]]
 
 
+def test_a_replaced_setting_is_used_and_recorded_or_refused(tmp_path):
+    trainer = make_trainer(out=tmp_path, warmup=0, checkpoint_every=1)
+    trainer.settings = replace(trainer.settings, lr=0.003, keep_checkpoints=2)
+    for change in [dict(kl=0.1), dict(entropy=0.1), dict(passes=2), dict(seed=1)]:
+        with pytest.raises(ValueError, match=f"{next(iter(change))}=.* would have no effect"):
+            trainer.settings = replace(trainer.settings, **change)
+    run = trainer.train(2, progress=False)
+    assert run.metrics[0]["lr"] == 0.003 and run.checkpoint_steps == [1, 2]
+    assert len(make_trainer(out=tmp_path, resume=True, warmup=0, lr=0.003).run.metrics) == 2
+
+
 def test_lora_resumes_whatever_its_adapters_started_as(tmp_path):
     tiny_policy().save(tmp_path / "base")
 

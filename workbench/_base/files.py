@@ -61,7 +61,12 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
 
 
 def finite(data: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
+    """Data as JSON can hold it. NaN and infinity become null, and NumPy's numbers plain ones."""
     if isinstance(data, dict):
         return {key: finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [finite(value) for value in data]
+    if isinstance(data, os.PathLike):
+        return os.fspath(data)
+    data = data.item() if getattr(data, "ndim", None) == 0 else data
     return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -11,13 +11,19 @@ import torch
 
 
 def global_states() -> dict[str, Any]:
-    """A reward function or a simulated user may draw from any of the three global generators."""
+    """A reward function, a simulated user or dropout may draw from any global generator."""
     kind, keys, *rest = np.random.get_state()
     version, words, gauss = random.getstate()
     return {
         "torch": to_text(torch.get_rng_state()),
         "python": [version, _encode(np.array(words, "<u4")), gauss],
         "numpy": [kind, _encode(np.asarray(keys, "<u4")), *rest],
+        "devices": {
+            device.type: [to_text(module.get_rng_state(each)) for each in _indices(module)]
+            for device, module in _accelerators()
+            # Asking for the state would start a GPU that this process does not use.
+            if not hasattr(module, "is_initialized") or module.is_initialized()
+        },
     }
 
 
@@ -27,6 +33,10 @@ def restore_globals(states: dict[str, Any]) -> None:
     random.setstate((version, tuple(_decode(words, "<u4").tolist()), gauss))
     kind, keys, position, has_gauss, cached = states["numpy"]
     np.random.set_state((kind, _decode(keys, "<u4"), position, has_gauss, cached))
+    for device, module in _accelerators():  # The states may come from another machine.
+        texts = states.get("devices", {}).get(device.type)
+        for text, index in zip(texts, _indices(module), strict=False) if texts else ():
+            module.set_rng_state(from_text(text), index)
 
 
 class GlobalGenerators:
@@ -46,6 +56,16 @@ def preserved() -> Iterator[None]:
         restore_globals(states)
 
 
+@contextmanager
+def side_stream(number: int) -> Iterator[None]:
+    """Like ``preserved``, but the CPU's generators give other draws for each ``number``."""
+    with preserved():
+        random.seed(seed := int(torch.randint(2**62, (), device="cpu")) + number)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -58,6 +78,19 @@ def to_text(state: torch.Tensor) -> str:
 
 def from_text(text: str) -> torch.Tensor:
     return torch.tensor(_decode(text, "u1"))
+
+
+def _accelerators() -> list[tuple[torch.device, Any]]:
+    """The accelerator that torch finds, with its module, if it has a global generator."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    found = [] if device is None else [(device, torch.get_device_module(device))]
+    return [(device, module) for device, module in found if hasattr(module, "get_rng_state")]
+
+
+def _indices(module: Any) -> list[int]:
+    """The current device comes first, so that under torchrun each rank gets rank 0's state."""
+    first, count = getattr(module, "current_device", int)(), module.device_count()
+    return [(first + offset) % count for offset in range(count)]
 
 
 def _encode(numbers: np.ndarray) -> str:

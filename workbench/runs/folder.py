@@ -76,7 +76,7 @@ class RunFolder:
         keep_best: bool,
     ) -> None:
         self.run, self.path, self._save_model = run, path, save_model
-        self._keep, self._keep_best = keep, keep_best
+        self.keep, self.keep_best = keep, keep_best
         self._lock = FileLock(path / ".lock", timeout=0)
         self._last_seen: bytes | None = None  # The end of metrics.jsonl, once the run owns it.
         self._is_open = self._is_current = False
@@ -110,7 +110,7 @@ class RunFolder:
     def is_best(self, figures: Mapping[str, Any] | None) -> bool:
         """Whether the best checkpoint is kept, and an evaluation beats it."""
         best = on_first_rank(checkpoints.kept, self.path).get("best")
-        if not figures or not (self._keep_best or best) or math.isnan(score := _score(figures)):
+        if not figures or not (self.keep_best or best) or math.isnan(score := _score(figures)):
             return False
         return best is None or score > best["score"]
 
@@ -120,13 +120,13 @@ class RunFolder:
         """Save the run's last step, and then remove the checkpoints that are not to be kept."""
         step, saved = len(self.run.metrics), on_first_rank(checkpoints.kept, self.path)
         folder = checkpoints.folder_of(self.path, step)
-        saved |= {"checkpoint": step, "keep": self._keep or saved.get("keep", 1)}
+        saved |= {"checkpoint": step, "keep": self.keep or saved.get("keep", 1)}
         if figures and self.is_best(figures):
             saved["best"] = {"step": step, "score": _score(figures)}
         with self._naming_failure("checkpoint"):
             if step != self._checkpointed or not on_first_rank(owned.is_complete, folder):
                 now = {key: value for key, value in config.items() if key not in provenance.START}
-                checkpoints.save(folder, {"step": step, "config": now}, state)
+                checkpoints.save(folder, {"step": step, "config": files.finite(now)}, state)
                 self._checkpointed = step
             if saved["keep"] > 1 or saved.get("best", {}).get("step") == step:
                 on_first_rank(self._write_model, folder / "model")

@@ -13,35 +13,37 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from workbench._base import files
+from workbench._base import devices, files
 from workbench.chat.format import ChatFormat
 from workbench.chat.interfaces import Trainable
 from workbench.distributed import ranks
 from workbench.envs.base import EnvBase
 from workbench.envs.chat.env import chat_env
 from workbench.envs.graph.terms import RewardTerm
+from workbench.transforms.reward_model import RewardModel
 from workbench.wrappers.transformers import TransformersWrapper
 
 logger = logging.getLogger("workbench")
 
 # These describe the weights that a run began with, so they are recorded once.
-START = ("model_digest", "adapter_digest")
+START = ("model_digest", "adapter_digest", "rounded_digest")
 _LOOPS = ("format", "steps", "command")  # These are added to the config that a loop is given.
 # All that a trainer records must be the same on resuming, except these, which change no result.
 _FREE = {
     *(*_LOOPS, "model", "versions", "device", "threads", "ranks", "path", "sampler"),
     *("token_budget", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best"),
-    *("workers", "details", "trained_digest"),
+    *("workers", "max_staleness", "details", "trained_digest", "hardware"),
 }
 # Nor do these, among the settings of a model, its adapters, an env or a transform.
 _INCIDENTAL = {
     *("self", "prompts", "resources", "use_cache", "dtype", "architectures", "_name_or_path"),
     *("transformers_version", "peft_version", "inference_mode", "task_type", "auto_mapping"),
     *("base_model_name_or_path", "revision", "pad_token_id", "url", "timeout", "retries"),
-    *("in_keys", "out_keys", "root_keys", "inverse_keys"),
+    *("in_keys", "out_keys", "root_keys", "inverse_keys", "token_budget", "device"),
 }
 # What a run that does not record one of these settings was made with.
 _UNRECORDED = {"credit": "episode", "branch": None}
@@ -50,19 +52,32 @@ _MEANING = {
     "model_digest": f"another model. {_RELOAD}",
     "adapter_digest": f"other starting adapters. {_RELOAD}",
     "frozen_digest": f"another model. {_RELOAD}",
+    "rounded_digest": f"another model. {_RELOAD}",
     "template_digest": "another chat template or other stop ids. Resume with the same tokenizer",
     "data_digest": "other training data. Resume with the prompts that it was last trained on",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
-_helpers: WeakKeyDictionary[TransformersWrapper, dict[str, Any]] = WeakKeyDictionary()
+_helpers: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Raise unless ``now`` continues the run that ``saved`` describes. Returns its ``START``."""
     old, new = (json.loads(json.dumps(files.finite(dict(each)))) for each in (saved, now))
+    moved = None
     if "template_digest" in new:  # A trainer's record, to which each release may add.
         old, new = _UNRECORDED | old | old.get("details", {}), new | new["details"]
         keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
+        # A run of format 1 names its device, but does not say what that could do.
+        was = old.get("hardware", str(old["device"]).partition(":")[0])
+        if was not in (new["hardware"], new["hardware"].split()[0] * ("hardware" not in old)):
+            follow = [key for key in keys if _follows_hardware(key, old, new)]
+            changes = [f" {k} was {old[k]}, and is now {new[k]}." for k in follow if k in now]
+            moved = (
+                f"{path} was last trained on {was}, and goes on on {new['hardware']}, where "
+                "rounding and random numbers differ."
+                + "".join(change for change in changes if "_digest" not in change)
+            )
+            keys = [key for key in keys if key not in follow]
     else:
         keys = [key for key in new | old if key not in _LOOPS and old.get(key) != new.get(key)]
     # The run's own latest weights will do in place of its first, unless a reference needs those.
@@ -80,6 +95,8 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
             f"The run in {path} has {key}={old.get(key)}, not {new.get(key)}. Resume with the "
             f"same settings, or start a new run from {path / 'model'}."
         )
+    if moved:
+        logger.warning(moved)
     if unsure:
         logger.warning(
             f"Since {path} was last trained, these have changed: "
@@ -94,19 +111,32 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
     return {key: saved[key] for key in START if key in saved}
 
 
+def _follows_hardware(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether a difference between two records comes from what each device computes in."""
+    name = key.rpartition(".")[2]
+    if name in ("model_digest", "frozen_digest"):  # The same weights may be held in 16 bits.
+        rounded = key.removesuffix(name) + "rounded_digest"
+        return old.get(rounded) == new[rounded]
+    if name == "importance_cap":  # The trainer sets it in 16-bit arithmetic.
+        return {old[key], new[key]} == {None, 2.0} and old["precision"] != new["precision"]
+    return name in ("precision", "autocast")
+
+
 def precision(policy: Trainable) -> str:
     return str(policy.autocast or next(policy.model.parameters()).dtype).removeprefix("torch.")
 
 
-def of_start(policy: Trainable) -> dict[str, Any]:
+def of_start(policy: Trainable | RewardModel) -> dict[str, Any]:
     """Digests of a policy's weights. New adapters are random, but change nothing, and have none."""
     weights = dict(policy.model.named_parameters())
     adapters = {name: weight for name, weight in weights.items() if "lora_" in name}
     zeros = [ranks.whole(w) for n, w in adapters.items() if "lora_B" in n or "embedding_A" in n]
     frozen = [weight for weight in weights.values() if not weight.requires_grad]
-    whole = _digest(weight for name, weight in weights.items() if name not in adapters)
+    base = [weight for name, weight in weights.items() if name not in adapters]
+    whole = _digest(base)
     return {
         "model_digest": whole,
+        "rounded_digest": _digest(ranks.whole(weight).bfloat16() for weight in base),
         "adapter_digest": _digest(adapters.values()) if any(w.any() for w in zeros) else None,
         "frozen_digest": whole if len(frozen) == len(weights) - len(adapters) else _digest(frozen),
     }
@@ -124,6 +154,7 @@ def of_policy(policy: TransformersWrapper) -> dict[str, Any]:
         "path": policy.path,
         "token_budget": policy.token_budget,
         "device": str(policy.device),
+        "hardware": policy.device.type + " with bfloat16" * devices.has_bfloat16(policy.device),
         "threads": torch.get_num_threads(),
         "ranks": ranks.count(),
         "versions": {"python": platform.python_version()}
@@ -139,6 +170,9 @@ def details_of_policy(policy: TransformersWrapper) -> dict[str, Any]:
     sample = torch.cat([ranks.whole(w).flatten()[::61].float() for w in policy.parameters()])
     names = [name for name, weight in model.named_parameters() if weight.requires_grad]
     mark = rows_digest([names, _digest([sample])])  # A checkpoint knows the weights by name.
+    details |= settings_of(template_args=policy.format.template.arguments)
+    details["stop_ids"] = sorted(policy.format.stop_ids)
+    details["inline_tools"] = policy.format.inline_tools
     return details | {"input_mode": policy.input_mode, "trained_digest": mark}
 
 
@@ -174,11 +208,11 @@ def _settings(thing: Any, name: str, theirs: bool) -> Iterator[tuple[str, Any]]:
     parts: Mapping[Any, Any] = {}
     value: Any = "given"  # All that is recorded of an object itself, as opposed to None.
     ours: list[str] | None = None  # Which of an object's parts are settings of workbench.
-    if isinstance(thing, str | int | float | None):
-        value = thing
+    if isinstance(thing, str | int | float | np.number | np.bool_ | None):
+        value = thing.item() if isinstance(thing, np.generic) else thing
     elif isinstance(thing, set | frozenset):
         value = sorted(map(str, thing))
-    elif isinstance(thing, TransformersWrapper):  # A reference or a teacher, which stands still.
+    elif isinstance(thing, TransformersWrapper | RewardModel):  # A model that stands still.
         parts = _helpers[thing] = _helpers.get(thing) or of_start(thing)
     elif isinstance(thing, Mapping | list | tuple):
         if len(thing) <= 200:  # Anything longer is data.

@@ -6,6 +6,8 @@ module or an optimiser. Live objects are restored in place.
 """
 
 import copy
+import logging
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -17,6 +19,8 @@ from torch import Tensor, nn
 from workbench.buffers.replay_buffer import ReplayBuffer
 
 _PLAIN = str | int | float | None
+# How an optimiser computes depends on its device, so these are not taken from a checkpoint.
+_KERNELS = ("fused", "foreach", "capturable")
 
 
 @runtime_checkable
@@ -94,8 +98,19 @@ def restore(live: Any, saved: Any) -> Any:
         live.detach().copy_(saved)
     elif isinstance(live, Tensor) and isinstance(saved, Tensor):
         return saved.to(live.device)
-    elif isinstance(live, torch.Generator):
+    elif isinstance(live, torch.Generator) and live.get_state().shape == saved.shape:
         live.set_state(saved)
+    elif isinstance(live, torch.Generator):
+        live.manual_seed(zlib.crc32(saved.numpy().tobytes()))
+        logging.getLogger("workbench").warning(
+            f"A generator that is now on {live.device} was saved on another kind of device, so it "
+            "goes on with other random numbers than it would have there."
+        )
+    elif isinstance(live, torch.optim.Optimizer):
+        state = restore(live.state_dict(), saved)
+        for group, own in zip(state["param_groups"], live.param_groups, strict=False):
+            group |= {key: own[key] for key in _KERNELS if key in own}
+        live.load_state_dict(state)
     elif isinstance(live, ReplayBuffer):
         live.load(saved)
     elif not isinstance(live, _PLAIN) and isinstance(live, Stateful):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,6 +56,13 @@ class _FollowsUpdates(Protocol):
     """A source with work to do after each update, or with metrics of its own."""
 
     def after_update(self) -> Mapping[str, Any]: ...
+
+
+@runtime_checkable
+class _FollowsRuns(Protocol):
+    """A callback that also wants the run when ``train`` starts, as there may be no step left."""
+
+    def on_start(self, run: Run, /) -> Any: ...
 
 
 class Loop:
@@ -165,11 +173,12 @@ class Loop:
             if self._keep_batches and not (isinstance(batch, TensorDictBase) and batch.ndim == 1):
                 raise TypeError(f"keep_batches needs a flat TensorDict, not {batch!r:.60}.")
             with uninterrupted(_STOPPING):
-                row |= _as_numbers(self._update(batch), "update")
+                returned = self._update(batch)
                 try:
+                    row |= _as_numbers(returned, "update")
                     if isinstance(self.source, _FollowsUpdates):
                         row |= _as_numbers(self.source.after_update() or {}, "after_update")
-                finally:  # The step is whole, even if the source has lost its sampler.
+                finally:  # The step is whole, even with bad metrics or a lost sampler.
                     self._record(row | clock.read() if self._clock else row, batch)
         return self.run.metrics[-1]
 
@@ -180,7 +189,9 @@ class Loop:
         checkpoint of the last whole step, and the attribute ``run`` has the run so far.
         """
         run, least = self.run, max(len(self.run.metrics), 1)
-        if not (isinstance(steps, float) and steps >= least):  # Such as 1e3, or infinity.
+        if isinstance(steps, float) and math.isfinite(steps):  # Such as 1e3, or rows / size.
+            steps = math.ceil(steps)
+        if steps != math.inf:
             steps = as_count(steps, "steps, the run's total,", least)
         run.config["steps"] = steps
         quiet = not progress or ranks.rank() > 0
@@ -195,6 +206,8 @@ class Loop:
                 run.summary["before"] = self._evaluate()
                 on_first_rank(run.write)
                 bar.unpause()
+            starts = [each.on_start for each in self.callbacks if isinstance(each, _FollowsRuns)]
+            on_first_rank(self._call_back, starts)
             while len(run.metrics) < steps:
                 row, figures = self.step(), None
                 if self.eval_every and row["step"] % self.eval_every == 0:
@@ -207,7 +220,7 @@ class Loop:
                     self._checkpoint(figures)
                 bar.set_postfix(dict(list(row.items())[1:2]), refresh=False)
                 bar.update()
-                on_first_rank(self._call_back)
+                on_first_rank(self._call_back, self.callbacks)
                 stop_if_asked()
             if not self._update_was_cut_off:
                 run.summary["after"] = self._evaluate()
@@ -245,9 +258,9 @@ class Loop:
         numbers = _as_numbers(first, "evaluate")  # The others may be anything that JSON holds.
         return json.loads(json.dumps({**figures, **numbers}, default=lambda each: each.tolist()))
 
-    def _call_back(self) -> None:
-        with random_state.preserved():
-            for callback in self.callbacks:
+    def _call_back(self, callbacks: Sequence[Callable[[Run], Any]]) -> None:
+        with random_state.side_stream(len(self.run.metrics)):
+            for callback in callbacks:
                 callback(self.run)
 
     @contextmanager

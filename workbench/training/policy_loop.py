@@ -17,11 +17,18 @@ from workbench.runs.run import Run
 from workbench.training.learner import Learner
 from workbench.training.loggers import Warnings
 from workbench.training.loop import Loop
+from workbench.training.settings import Settings
 from workbench.wrappers.check import check_vocabulary
 from workbench.wrappers.sharded import shard
 from workbench.wrappers.transformers import TransformersWrapper
 
 logger = logging.getLogger("workbench")
+
+# The settings that a trainer reads at each step. It is built from the others.
+_REPLACEABLE = (
+    *("lr", "warmup", "schedule", "decay_steps", "max_grad_norm", "entropy_steps", "eval_every"),
+    *("checkpoint_every", "keep_checkpoints", "keep_best"),
+)
 
 
 def held_by(part: str, *names: str) -> list[Any]:
@@ -44,7 +51,7 @@ class PolicyLoop(Loop):
     """
 
     algorithm: Learner
-    policy, settings, lr, optimizer = held_by("algorithm", "policy", "settings", "lr", "optimizer")
+    policy, lr, optimizer = held_by("algorithm", "policy", "lr", "optimizer")
     (reference,) = held_by("algorithm", "reference")
     _between_steps: ExitStack | None = None
 
@@ -89,6 +96,30 @@ class PolicyLoop(Loop):
                 "its trainer. To start afresh, load the model again."
             )
 
+    @property
+    def settings(self) -> Settings:
+        """How to train. Assign other settings between steps, made with ``dataclasses.replace``."""
+        return self.algorithm.settings
+
+    @settings.setter
+    def settings(self, new: Settings) -> None:
+        old, loss = self.settings, getattr(self, "loss", None)
+        read = {*_REPLACEABLE, *["entropy"] * bool(new.entropy_steps)}
+        read |= {"passes"} if getattr(self, "buffer", None) is not None else set()
+        for name, value in asdict(new).items():
+            before = getattr(old, name)
+            if name not in read and value not in (before, getattr(loss, name, before)):
+                raise ValueError(
+                    f"This trainer was built for {name}={before}, so {name}={value} would have no "
+                    "effect. Make a new trainer with that setting."
+                )
+        self.algorithm.settings = new
+        if new.lr is not None and new.lr != old.lr:
+            self.lr = new.lr
+        self.eval_every, self.checkpoint_every = new.eval_every, new.checkpoint_every
+        if self._folder:
+            self._folder.keep, self._folder.keep_best = new.keep_checkpoints, new.keep_best
+
     def describe(self) -> dict[str, Any]:
         """The settings as they are now, for ``run.config``."""
         return asdict(self.settings) | {"lr": self.lr} | provenance.of_policy(self.policy)
@@ -102,8 +133,6 @@ class PolicyLoop(Loop):
 
     def step(self) -> dict[str, Any]:
         """Take one step, and return its metrics."""
-        settings = self.settings  # They may have been replaced since the last step.
-        self.eval_every, self.checkpoint_every = settings.eval_every, settings.checkpoint_every
         if self._between_steps is None:  # One step's memory serves the next, until train ends.
             self._between_steps = ExitStack()
             self._between_steps.enter_context(self.policy.reusing_activations())
