@@ -20,7 +20,7 @@ import torch
 try:
     import cloudpickle
 except ImportError as error:
-    raise ImportError("Worker processes need cloudpickle: pip install 'workbench[gym]'") from error
+    raise ImportError("Worker processes need cloudpickle: pip install cloudpickle") from error
 
 from workbench._base.interrupts import uninterrupted
 from workbench.envs.channel import Channel

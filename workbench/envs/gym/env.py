@@ -17,9 +17,7 @@ try:
     import gymnasium
     from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 except ImportError as error:
-    raise ImportError(
-        "GymEnv needs Gymnasium 1.1 or later: pip install 'workbench[gym]'"
-    ) from error
+    raise ImportError("GymEnv needs Gymnasium 1.1 or later: pip install -U gymnasium") from error
 
 from workbench.envs.gym.spaces import reader, spec_of, writer
 
