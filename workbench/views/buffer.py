@@ -4,7 +4,7 @@ import numpy as np
 
 from workbench.buffers.prioritized import PrioritizedSampler
 from workbench.buffers.replay_buffer import ReplayBuffer
-from workbench.views.page import count, escape, page, table
+from workbench.views.page import bar, count, escape, page, table
 
 _BLUE, _ORANGE = "#3b82c4", "#f58220"
 _MOST_BARS = 100
@@ -13,17 +13,19 @@ _MOST_BARS = 100
 def buffer_html(buffer: ReplayBuffer) -> str:
     """The view as an HTML fragment. The caller holds the buffer's lock."""
     storage, filled = buffer.storage, len(buffer)
-    body = (
-        f'<div class="bar"><b>ReplayBuffer</b><span>{escape(type(storage).__name__)}</span>'
-        f"<span>{escape(repr(buffer.sampler))}</span>"
-        f'<span class="end">{_size(storage.nbytes)} for tensors</span></div>'
+    kinds = escape(type(storage).__name__), escape(repr(buffer.sampler))
+    size = f'<span class="end">{_size(storage.nbytes)} for tensors</span>'
+    body = bar("<b>ReplayBuffer</b>", *kinds, size) + (
         f'<div style="position:relative;height:12px;background:#8883">'
         f'<div style="height:100%;width:{filled / buffer.capacity:.2%};background:{_BLUE}"></div>'
         f'<div style="position:absolute;top:-3px;left:{buffer.cursor / buffer.capacity:.2%};'
         f'width:2px;height:18px;background:{_ORANGE}"></div></div>'
-        f'<div class="bar dim"><span>{filled:,} of {count(buffer.capacity, "slot")} filled</span>'
-        f"<span>{storage.written:,} written in all</span>"
-        f"<span>the next goes to slot {buffer.cursor:,}</span></div>"
+    )
+    body += bar(
+        f"{filled:,} of {count(buffer.capacity, 'slot')} filled",
+        f"{storage.written:,} written in all",
+        f"the next goes to slot {buffer.cursor:,}",
+        dim=True,
     )
     if filled and isinstance(buffer.sampler, PrioritizedSampler):
         body += _priorities(buffer.sampler.priorities(), buffer.capacity)
@@ -45,12 +47,9 @@ def _priorities(priorities: np.ndarray, capacity: int) -> str:
         for start, height in zip(starts.tolist(), heights.tolist(), strict=True)
     )
     each = "by slot" if width == 1 else f"the largest in each {width:,} slots"
-    return (
-        f'<div style="position:relative;height:48px;margin-top:8px">{bars}</div>'
-        f'<div class="bar dim"><span>Priorities, {each}</span>'
-        f"<span>least {priorities.min():.3g}</span><span>mean {priorities.mean():.3g}</span>"
-        f"<span>most {priorities.max():.3g}</span></div>"
-    )
+    figures = {"least": priorities.min(), "mean": priorities.mean(), "most": priorities.max()}
+    caption = bar(f"Priorities, {each}", *(f"{k} {v:.3g}" for k, v in figures.items()), dim=True)
+    return f'<div style="position:relative;height:48px;margin-top:8px">{bars}</div>{caption}'
 
 
 def _size(nbytes: int) -> str:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # These read well on white and on black.
 PALETTE = ("#3b82f6", "#f58220", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899")
 INK = "#7c828c"
+SHARES = ("accuracy", "train_accuracy", "pair_accuracy", "truncated", "clipped", "no_spread")
 Metrics = Sequence[Mapping[str, Any]]
 
 
@@ -29,27 +30,41 @@ class Plot(Figure):
 
 
 def learning_curve(run: "Run") -> Figure:
-    """Reward by step, beside held-out accuracy before and after with its 95% intervals."""
-    ends = [(name, run.summary[name]) for name in ("before", "after") if run.summary.get(name)]
-    evaluated = series(run.metrics, "accuracy")
+    """Reward by step, beside held-out accuracy before and after with its 95% intervals.
+
+    A run with no reward has its first metric drawn, such as the loss, and its own held-out figure.
+    """
+    ends = {when: figures for when in ("before", "after") if (figures := run.summary.get(when))}
+    key, held_out = main_metric(run.metrics), run.held_out_metric if ends else "accuracy"
+    evaluated = series(run.metrics, held_out or "")
     both = bool(ends or evaluated[0])
     figure = Plot(figsize=(9 if both else 6, 3.2), dpi=130, layout="constrained")
     grid = figure.add_gridspec(1, 1 + both, width_ratios=[3, 2][: 1 + both])
-    curve(panel(figure.add_subplot(grid[0]), "Mean reward", "step"), *series(run.metrics, "reward"))
+    axes = panel(figure.add_subplot(grid[0]), "Mean reward" if key == "reward" else key, "step")
+    curve(axes, *series(run.metrics, key))
+    if not series(run.metrics, key)[0]:
+        not_measured(axes)
     if not both:
         return figure
-    axes = panel(figure.add_subplot(grid[1]), "Held-out accuracy, with 95% intervals", "step")
+    name = next(iter(next(iter(ends.values()), ["accuracy"])))
+    has_intervals = name == "accuracy" and all("low" in figures for figures in ends.values())
+    title = f"Held-out {name.removeprefix('eval_').removeprefix('held_out_')}"
+    axes = panel(
+        figure.add_subplot(grid[1]), title + ", with 95% intervals" * has_intervals, "step"
+    )
     last = run.metrics[-1]["step"] if run.metrics else 1
     axes.plot(*evaluated, "o-", color=PALETTE[2], markersize=3, linewidth=1, alpha=0.6)
-    for name, result in ends:
-        step, share = (0 if name == "before" else last), result["accuracy"]
-        errors = [[max(share - result["low"], 0)], [max(result["high"] - share, 0)]]
-        axes.errorbar([step], [share], errors, fmt="o", color=PALETTE[2], capsize=4, clip_on=False)
-        label = f"{name} {share:.0%}"
-        side = 1 if name == "before" else -1
+    for when, result in ends.items():
+        step, side = (0, 1) if when == "before" else (last, -1)
+        if (value := result[name]) is None:
+            continue
+        errors = None
+        if has_intervals:
+            errors = [[max(value - result["low"], 0)], [max(result["high"] - value, 0)]]
+        axes.errorbar([step], [value], errors, fmt="o", color=PALETTE[2], capsize=4, clip_on=False)
         axes.annotate(
-            label,
-            (step, share),
+            f"{when} {value:{'.0%' if name in SHARES else '.3g'}}",
+            (step, value),
             (9 * side, 0),
             textcoords="offset points",
             ha="left" if side > 0 else "right",
@@ -57,9 +72,22 @@ def learning_curve(run: "Run") -> Figure:
             color=INK,
             weight="bold",
         )
-    axes.set(xlim=(-0.08 * last, 1.08 * last), ylim=(0, 1.02))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlim(-0.08 * last, 1.08 * last)
+    if name in SHARES:
+        axes.set_ylim(0, 1.02)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
+
+
+def main_metric(metrics: Metrics) -> str:
+    """The reward if there is one, and else the first figure that the algorithm returns."""
+    keys = [key for row in metrics[:1] for key in row if key != "step"]
+    return keys[0] if keys and "reward" not in keys else "reward"
+
+
+def not_measured(axes: Axes) -> None:
+    axes.text(0.5, 0.5, "not measured", color=INK, ha="center", transform=axes.transAxes)
+    axes.set_yticks([])
 
 
 def series(metrics: Metrics, key: str) -> tuple[list[int], list[float]]:

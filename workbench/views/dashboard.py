@@ -38,6 +38,11 @@ class Dashboard:
         if in_notebook() and (self._output is None or time.monotonic() >= self._due):
             self._draw()
 
+    def on_start(self, run: "Run") -> None:
+        """Draw a run that already has steps, as ``train`` may have none left to take."""
+        if run.metrics:
+            self(run)
+
     def _draw(self) -> None:
         from IPython.display import display
 

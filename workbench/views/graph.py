@@ -102,8 +102,19 @@ def graph_html(graph: TransformGraph) -> str:
             f"The last step took {_time(graph.seconds)}, for {_time(work)} of work. "
             "Each bar shows when a transform ran within it."
         )
-    return page(
-        f'<div style="overflow-x:auto"><svg width="{width}" height="{height}" viewBox="0 0 {width} '
-        f'{height}" role="img" aria-label="Transform graph" fill="currentColor" '
-        f'style="max-width:none">{"".join(shapes)}</svg></div><div class="dim">{caption}</div>'
+    listed = "".join(
+        f"<li>{escape(_in_words(nodes, i, own))}</li>" for i, own in enumerate(parents)
     )
+    # An untrusted notebook removes the SVG's tags, and then the list shows in its place.
+    return page(
+        f'<div class="drawn" style="display:none"><svg width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" role="img" aria-label="Transform graph" '
+        f'fill="currentColor" style="max-width:none">{"".join(shapes)}</svg></div>'
+        f'<ol class="instead">{listed}</ol><div class="dim">{caption}</div>'
+    )
+
+
+def _in_words(nodes: list[Node], index: int, parents: list[int]) -> str:
+    node, after = nodes[index], " and ".join(str(parent + 1) for parent in parents)
+    time = "" if node.seconds is None else f": {_time(node.seconds)}"
+    return f"{node.transform}{f', after {after}' * bool(after)}{time}"

@@ -1,17 +1,17 @@
 """A conversation as messages, a line for each."""
 
 from workbench.chat.history import History, Message
-from workbench.views.page import count, escape, page
+from workbench.views.page import bar, count, escape, page
 from workbench.views.tokens import line
 
 
 def history_html(history: History) -> str:
     """The view as an HTML fragment."""
-    head = f"<span>{count(len(history), 'message')}</span>"
+    head = [count(len(history), "message")]
     if names := [str(tool.get("function", tool).get("name")) for tool in history.tools]:
-        head += f'<span class="end dim">tools: {escape(", ".join(names))}</span>'
+        head.append(f'<span class="end dim">tools: {escape(", ".join(names))}</span>')
     lines = (line(f'<span class="dim">{escape(m.role)}</span>', _body(m)) for m in history)
-    return page(f'<div class="card"><div class="bar">{head}</div>{"".join(lines)}</div>')
+    return page(f'<div class="card">{bar(*head)}{"".join(lines)}</div>')
 
 
 def _body(message: Message) -> str:

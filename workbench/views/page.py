@@ -23,10 +23,12 @@ _STYLE = """
 .wb .card>.bar{margin:0;padding:5px 12px;background:#8881}
 .wb .line{display:flex;gap:12px;align-items:baseline;padding:4px 12px;border-top:1px solid #8883}
 .wb .side{flex:0 0 auto;min-width:112px;font-size:12px;white-space:nowrap}
-.wb .facts{flex:0 1 auto;max-width:25%;font-size:12px;text-align:right;
- white-space:pre-line;overflow-wrap:anywhere}
+.wb .facts{flex:0 1 auto;max-width:25%;font-size:12px;text-align:right;overflow-wrap:anywhere}
+.wb .facts>span{display:block}
+.wb .facts>.bare,.wb .drawn:has(svg)+.instead{display:none}
+.wb .drawn:has(svg){display:block!important;overflow-x:auto}
 .wb .text{flex:1;min-width:0;max-height:32em;overflow-y:auto;white-space:pre-wrap;
- overflow-wrap:anywhere;font:13px/1.75 var(--jp-code-font-family,ui-monospace,monospace)}
+ overflow-wrap:anywhere;font:13px/1.75 var(--jp-code-font-family,ui-monospace,monospace)!important}
 .wb .text span{padding:2px 0;border-radius:3px;color:color-mix(in srgb,currentColor 62%,#0000)}
 .wb .text span.on{color:inherit;box-shadow:inset -1px 0 #8886,inset 0 -1px #8884}
 .wb .text span:empty{padding:2px 3px}
@@ -93,6 +95,17 @@ def page(body: str) -> str:
     return f'<div class="wb mathjax_ignore tex2jax_ignore"><style>{_STYLE}</style>{body}</div>'
 
 
+def apart(items: Iterable[str]) -> str:
+    """Pieces of HTML that the style sheet spaces out. Without it, a dot stands between them."""
+    return '<span class="bare"> · </span>'.join(items)
+
+
+def bar(*items: str, dim: bool = False) -> str:
+    """A heading. An item is HTML, and is put in a ``<span>`` unless it starts with a tag."""
+    tagged = (item if item.startswith("<") else f"<span>{item}</span>" for item in items)
+    return f'<div class="bar{" dim" * dim}">{apart(tagged)}</div>'
+
+
 def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     """A table whose cells are text."""
     head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
@@ -113,7 +126,7 @@ def ipywidgets() -> Any:
     try:
         import ipywidgets
     except ImportError:
-        raise ImportError("This view needs ipywidgets: pip install 'workbench[lab]'.") from None
+        raise ImportError("This view needs ipywidgets: pip install ipywidgets") from None
     return ipywidgets
 
 

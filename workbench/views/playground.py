@@ -9,7 +9,7 @@ from workbench.chat.policy import ChatPolicy, sampling_with
 from workbench.data.prompts import load_prompts
 from workbench.envs.chat.env import ChatEnv
 from workbench.views.episodes import Episode, flatten, read, scale_for
-from workbench.views.page import View, escape, ipywidgets, page, visible
+from workbench.views.page import View, bar, escape, ipywidgets, page, visible
 from workbench.views.tokens import legend, line, spans
 
 
@@ -59,8 +59,8 @@ def playground(
                 columns += line("", reply, "cut off" * episode.truncated)
                 lines.append(visible(f"  {name}: {''.join(episode.pieces[episode.start :])}"))
             columns += "</div>"
-        bar = f'<div class="bar"><b>{escape(text)}</b>{legend("log_prob", scale)}</div>'
-        return f'{bar}<div class="pair">{columns}</div>', "\n".join(lines)
+        head = bar(f"<b>{escape(text)}</b>", legend("log_prob", scale))
+        return f'{head}<div class="pair">{columns}</div>', "\n".join(lines)
 
     def generate(_: Any) -> None:
         button.disabled = True

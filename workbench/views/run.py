@@ -1,14 +1,26 @@
 """A run at a glance: its metrics as plots, what is wrong with it, and its settings."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from workbench.views.curves import INK, PALETTE, Metrics, Plot, curve, image, literal, panel, series
-from workbench.views.page import count, escape, page, table
+from workbench.runs.sweeps import flat
+from workbench.views.curves import (
+    INK,
+    PALETTE,
+    SHARES,
+    Metrics,
+    Plot,
+    curve,
+    image,
+    literal,
+    not_measured,
+    panel,
+    series,
+)
+from workbench.views.page import bar, count, escape, page, table
 
 if TYPE_CHECKING:
     from workbench.runs.run import Run
@@ -24,7 +36,6 @@ TITLES = {
     "no_spread": "Groups with no spread",
     "seconds": "Seconds a step",
 }
-SHARES = ("accuracy", "truncated", "clipped", "no_spread")
 
 
 def run_html(run: "Run") -> str:
@@ -36,7 +47,6 @@ def run_html(run: "Run") -> str:
 def overview(run: "Run") -> str:
     """The headline, the plots and the diagnosis."""
     first, *rest = headline(run)
-    facts = "".join(f"<span>{escape(fact)}</span>" for fact in rest)
     plots = (
         image(metrics_figure(run), "The run's metrics by step")
         if run.metrics and panels(run)
@@ -46,7 +56,7 @@ def overview(run: "Run") -> str:
         f'<div class="fault"><b>{escape(fault.name)}</b>&ensp;{escape(fault)}</div>'
         for fault in run.diagnose()
     )
-    return f'<div class="bar"><b>{first}</b>{facts}</div>{plots}{faults}'
+    return bar(f"<b>{first}</b>", *map(escape, rest)) + plots + faults
 
 
 def headline(run: "Run") -> list[str]:
@@ -56,38 +66,23 @@ def headline(run: "Run") -> list[str]:
     for when in ("before", "after"):
         if score := run.summary.get(when):
             name, value = next(iter(score.items()))
-            facts.append(f"{name} {when} {value:{'.1%' if name == 'accuracy' else '.3g'}}")
+            style = ".1%" if name == "accuracy" else ".3g"
+            facts.append(f"{name} {when} {'not measured' if value is None else f'{value:{style}}'}")
             if name == "accuracy" and "low" in score:
                 facts[-1] += f" ({score['low']:.1%} to {score['high']:.1%})"
     return facts
 
 
-def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted names."""
-    settings: dict[str, Any] = {}
-    for key, value in config.items():
-        if key not in ("details", "command"):  # These are for resuming.
-            nested = isinstance(value, Mapping)
-            settings |= flat(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
-    return settings
-
-
-def values_of(run: "Run", key: str) -> dict[int, float]:
-    """A metric by step. It includes the evaluations before and after training."""
-    found = dict(zip(*series(run.metrics, key), strict=True))
-    if run.metrics:
-        for when, step in (("before", 0), ("after", run.metrics[-1]["step"])):
-            if (score := run.summary.get(when)) and next(iter(score)) == key:
-                found[step] = score[key]
-    return dict(sorted(found.items()))
-
-
 def panels(run: "Run") -> dict[str, str]:
     """What to plot, with the titles: GRPO's nine metrics, or the first twelve of another run."""
     if run.metrics and {"reward", "response_tokens"} <= (first := run.metrics[0]).keys():
-        return TITLES | ({"teacher_kl": "KL to the teacher"} if "teacher_kl" in first else {})
-    keys = [key for row in run.metrics for key in row] + list(run.summary.get("before") or ())[:1]
-    shown = [key for key in dict.fromkeys(keys) if key != "step" and "seconds/" not in key]
+        others = {"teacher_kl": "KL to the teacher"} if "teacher_kl" in first else {}
+        key = run.held_out_metric or "accuracy"
+        return TITLES | others | ({} if key in TITLES else {key: key})
+    keys = dict.fromkeys(key for row in run.metrics for key in row)
+    shown = [key for key in keys if key not in ("step", "episodes") and "seconds/" not in key]
+    if (held_out := run.held_out_metric) and held_out not in shown[:12]:
+        shown = [*shown[:11], held_out]
     return {key: TITLES[key] if key == "seconds" else key for key in shown[:12]}
 
 
@@ -111,10 +106,9 @@ def metrics_figure(run: "Run") -> Figure:
         axes = figure.add_subplot(grid[index])
         lowest = index >= len(titles) - 3
         panel(axes, title, "step" if lowest else "").set_xlim(-0.02 * last, 1.02 * last)
-        points = values_of(run, key)
+        points = run.measured(key)
         if not points:
-            axes.text(0.5, 0.5, "not measured", color=INK, ha="center", transform=axes.transAxes)
-            axes.set_yticks([])
+            not_measured(axes)
         elif key == "seconds":
             _time(axes, run.metrics)
         else:

@@ -1,37 +1,49 @@
 """The token view: conversations with a colour on every sampled token."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress, groupby
+from typing import Any, cast
 
 from tensordict import TensorDictBase
 
 from workbench._base.arguments import as_count
+from workbench.chat.interfaces import Trainable
 from workbench.chat.ragged import values
-from workbench.views.episodes import Color, Episode, Scale, flatten, members, read, scale_for
-from workbench.views.page import View, count, escape, visible
+from workbench.views.colors import TokenValues
+from workbench.views.episodes import Color, Episode, Scale, coloured, flatten, members, read
+from workbench.views.page import View, apart, bar, count, escape, visible
+from workbench.views.pairs import as_episodes
 
 MAX_TOKENS = 20_000
 _PROMPT_LINES = 6
+_RECORDED = ("log_prob", "entropy", "kl")
+# An untrusted notebook removes the style sheet, but keeps these.
+_AS_WRITTEN = "white-space:pre-wrap;font-family:monospace"
 
 
 def show(
-    rollout: TensorDictBase,
-    color: Color = "mask",
+    rollout: TensorDictBase | Sequence[Mapping[str, Any]],
+    color: Color | TokenValues | Sequence[Any] | Callable[..., Sequence[Any]] = "mask",
     *,
+    policy: Trainable | None = None,
     max_episodes: int = 32,
     max_tokens: int = MAX_TOKENS,
     display: bool = True,
 ) -> View:
-    """Show a rollout's conversations, token by token: as HTML in a notebook, else as text.
+    """Show conversations or pairs, token by token: as HTML in a notebook, else as text.
 
     A group's prompt is shown once, above its samples. Hover over a token for its id and values.
 
     Args:
-        rollout: A ``ChatEnv`` rollout, its episodes, or what a policy returns.
+        rollout: A ``ChatEnv`` rollout, its episodes, what a policy returns, or a list of pairs.
         color: What to colour the sampled tokens by: ``"mask"``, ``"log_prob"``, ``"advantage"``,
-            ``"entropy"`` or ``"kl"``. Advantages are group z-scores unless the rollout has its own,
-            and where it has credit for each token, ``"advantage"`` shows that.
+            ``"entropy"``, ``"kl"``, or the name of another ``(name, "full")`` of the episodes.
+            Advantages are group z-scores unless the rollout has its own, and where it has credit
+            for each token, ``"advantage"`` shows that. For other values, pass a ``TokenValues``,
+            such as those of ``wb.colors``, or only its ``values``.
+        policy: For pairs, the policy that gives their tokens and log-probs. A colour from
+            ``wb.colors`` needs none.
         max_episodes: The most episodes to show. The view says what it leaves out.
         max_tokens: The most tokens to show, over all episodes.
         display: If False, only return the view.
@@ -41,13 +53,30 @@ def show(
     """
     max_episodes = as_count(max_episodes, "max_episodes")
     max_tokens = as_count(max_tokens, "max_tokens")
-    batch = flatten(rollout)
-    groups = members(batch)
-    sampled = sum(int(mask.sum()) for mask in values(batch, ("masks", "full")))
-    title = f"{count(len(batch), 'episode')} in {count(len(groups), 'group')}"
-    title += f", {count(sampled, 'sampled token')}"
-    # A shuffled batch is shown with each group's samples together.
-    order = [index for indices in groups.values() for index in indices]
+    if not isinstance(color, str | TokenValues):
+        color = TokenValues(getattr(color, "__name__", "value"), color)
+    if isinstance(rollout, list | tuple):
+        format = getattr(policy, "format", None) or (
+            color.format if isinstance(color, TokenValues) else None
+        )
+        if format is None or not rollout:
+            raise TypeError(
+                "Pass what env.rollout(policy=policy) returns, or one or more pairs with policy=, "
+                "whose tokenizer and template turn them into tokens."
+            )
+        # Models score only the pairs that are shown. A list of values has rows for all of them.
+        is_list = isinstance(color, TokenValues) and not callable(color.values)
+        pairs = rollout if is_list else rollout[: -(-max_episodes // 2)]
+        batch = flatten(as_episodes(pairs, format, policy))
+        order, title = list(range(2 * len(rollout))), count(len(rollout), "pair")
+    else:
+        batch = flatten(cast(TensorDictBase, rollout))
+        groups = members(batch)
+        sampled = sum(int(mask.sum()) for mask in values(batch, ("masks", "full")))
+        title = f"{count(len(batch), 'episode')} in {count(len(groups), 'group')}"
+        title += f", {count(sampled, 'sampled token')}"
+        # A shuffled batch is shown with each group's samples together.
+        order = [index for indices in groups.values() for index in indices]
     view = token_view(batch, order, color, title, max_episodes, max_tokens)
     if display:
         view.display()
@@ -57,20 +86,20 @@ def show(
 def token_view(
     batch: TensorDictBase,
     rows: list[int],
-    color: Color,
+    color: Color | TokenValues,
     title: str,
     max_episodes: int = 64,
     max_tokens: int = MAX_TOKENS,
 ) -> View:
     """The view of some rows of a flattened rollout."""
     shown = _fitting(read(batch, rows[:max_episodes]), max_tokens)
-    scale = scale_for(color, shown)
+    shown, color, scale = coloured(color, batch, shown)
     note = ""
     if len(shown) < len(rows):
         limit = "max_episodes" if len(shown) == max_episodes else "max_tokens"
         note = f"Showing {len(shown)} of {len(rows):,} episodes. "
         note += f"For the rest, raise {limit} in wb.show, or index the rollout."
-    body = f'<div class="bar"><b>{title}</b>{legend(color, scale)}</div>'
+    body = bar(f"<b>{title}</b>", legend(color, scale))
     body += f'{_cards(shown, color, scale, max_tokens)}<div class="dim">{note}</div>'
     plain, ansi = (
         "\n".join([title, *_lines(shown, color, scale, max_tokens, tty), note]).strip()
@@ -93,24 +122,25 @@ def _fitting(episodes: list[Episode], max_tokens: int) -> list[Episode]:
 
 
 def legend(color: Color, scale: Scale) -> str:
+    def chip(value: float, text: str, kind: str = "chip") -> str:
+        return f'<span class="{kind}" style="background-color:{scale.css(value)}">{text}</span>'
+
     if color == "mask":
-        chip = (
-            f'<span class="chip" style="background:{scale.css(1)}">sampled, and trained on</span>'
-        )
-        return f'<span class="end">{chip} <span class="chip dim">context only</span></span>'
+        chips = chip(1, "sampled, and trained on"), '<span class="chip dim">context only</span>'
+        return f'<span class="end">{apart(chips)}</span>'
     stops = ",".join(scale.css(scale.low + (scale.high - scale.low) * i / 8) for i in range(9))
     ramp = f'<span class="ramp" style="background:linear-gradient(90deg,{stops})"></span>'
-    ramp += '<span class="bare"> to </span>'
+    ramp += f'{chip(scale.low, "&emsp;", "bare")}<span class="bare"> to </span>'
+    ramp += chip(scale.high, "&emsp;", "bare")
     low, high = (f'<span class="dim">{end:.3g}</span>' for end in (scale.low, scale.high))
-    return f'<span class="end">{scale.label}&ensp;{low}{ramp}{high}</span>'
+    return f'<span class="end">{escape(scale.label)}&ensp;{low}{ramp}{high}</span>'
 
 
 def _cards(episodes: list[Episode], color: Color, scale: Scale, max_tokens: int) -> str:
     """A card for each group: its prompt, and then a line for each sample."""
     parts = []
     for first, samples in _groups(episodes):
-        head = "".join(f"<span>{escape(fact)}</span>" for fact in _group_facts(first))
-        parts.append(f'<div class="card"><div class="bar">{head}</div>')
+        parts.append(f'<div class="card">{bar(*map(escape, _group_facts(first)))}')
         prompt, _ = _ranges(first, max_tokens)
         breaks = [i + 1 for i in prompt if "\n" in first.pieces[i]]
         fold = max([prompt.stop - 300, *breaks[-_PROMPT_LINES - 1 : -_PROMPT_LINES]])
@@ -124,33 +154,41 @@ def _cards(episodes: list[Episode], color: Color, scale: Scale, max_tokens: int)
         for episode in samples:
             _, reply = _ranges(episode, max_tokens)
             text = spans(episode, reply, color, scale) + _left_out(len(episode.ids) - reply.stop)
-            side = f'<span class="dim">#{episode.index}</span>'
+            side = f'<span class="dim">{escape(episode.side or f"#{episode.index}")}</span>'
             if not math.isnan(episode.reward):
                 side += f"&ensp;reward <b>{episode.reward:.3g}</b>"
-            parts.append(line(side, text, "\n".join(_facts(episode))))
+            parts.append(line(side, text, "\n".join(_facts(episode, color))))
         parts.append("</div>")
     return "".join(parts)
 
 
 def line(side: str, text: str, facts: str = "") -> str:
     """A line of a card. ``side`` and ``text`` are HTML."""
-    right = f'<div class="facts dim">{escape(facts)}</div>' if facts else ""
+    listed = apart(f"<span>{escape(fact)}</span>" for fact in facts.split("\n"))
+    right = f'<div class="facts dim">{listed}</div>' if facts else ""
     left = f'<div class="side">{side}</div>' if side else ""
-    return f'<div class="line">{left}<div class="text">{text}</div>{right}</div>'
+    middle = f'<div class="text" style="{_AS_WRITTEN}">{text}</div>'
+    return f'<div class="line" style="padding:4px 12px">{left}{middle}{right}</div>'
 
 
 def spans(episode: Episode, tokens: range, color: Color, scale: Scale) -> str:
-    parts = []
+    parts, is_scored = [], not math.isnan(episode.reward)
     for i in tokens:
         text, hover = escape(episode.pieces[i]), f"token {i}, id {episode.ids[i]}"
         if not episode.sampled[i]:
             parts.append(f'<span title="{hover}">{text}</span>')
             continue
-        hover += f"&#10;probability {math.exp(min(episode.scores['log_prob'][i], 0)):.3g}"
-        hover += "".join(f"&#10;{name} {row[i]:.4g}" for name, row in episode.scores.items())
-        hover += f"&#10;advantage {episode.advantage:.4g}"
-        fill, text = scale.css(episode.value(color, i)), text.replace("\n", "<i></i>\n")
-        parts.append(f'<span class="on" style="background:{fill}" title="{hover}">{text}</span>')
+        own = {name: row[i] for name, row in episode.scores.items()}
+        if "log_prob" in own:
+            hover += f"&#10;probability {math.exp(min(own['log_prob'], 0)):.3g}"
+        own |= {} if episode.side else {"advantage": episode.advantage}
+        for name, value in own.items():
+            is_blank = name in ("advantage", "credit") and not is_scored and not value
+            figure = "not measured" if is_blank or math.isnan(value) else f"{value:.4g}"
+            hover += f"&#10;{escape(name)} {figure}"
+        fill = f"background-color:{scale.css(episode.value(color, i))}"
+        text = text.replace("\n", "<i></i>\n")
+        parts.append(f'<span class="on" style="{fill}" title="{hover}">{text}</span>')
     return "".join(parts)
 
 
@@ -167,10 +205,11 @@ def _lines(
         for episode in samples:
             _, reply = _ranges(episode, max_tokens)
             facts = [] if math.isnan(episode.reward) else [f"reward {episode.reward:.3g}"]
-            if color in episode.scores and any(episode.sampled):
+            if color in _RECORDED and any(episode.sampled):
                 scores = list(compress(episode.scores[color], episode.sampled))
                 facts.append(f"mean {color} {sum(scores) / len(scores):.3g}")
-            yield visible(f"  #{episode.index} " + " · ".join(facts + _facts(episode)))
+            label = episode.side or f"#{episode.index}"
+            yield visible(f"  {label} {' · '.join(facts + _facts(episode, color))}".rstrip())
             text = ""
             for on, run in groupby(reply, episode.sampled.__getitem__):
                 shade = scale if tty and on else None
@@ -218,12 +257,19 @@ def _left_out(tokens: int) -> str:
 def _group_facts(episode: Episode) -> list[str]:
     answer = " ".join(str(episode.answer).split())
     short = answer if len(answer) <= 60 else "…" + answer[-60:]
-    return [f"Group {episode.group}"] + [f"answer: {short}"] * (episode.answer is not None)
+    name = f"{'Pair' if episode.side else 'Group'} {episode.group}"
+    return [name] + [f"answer: {short}"] * (episode.answer is not None)
 
 
-def _facts(episode: Episode) -> list[str]:
+def _facts(episode: Episode, color: Color) -> list[str]:
+    totals = []
+    if color in episode.scores and color not in _RECORDED:
+        own = [v for v in compress(episode.scores[color], episode.sampled) if not math.isnan(v)]
+        totals = [f"sum {sum(own):.3g}, mean {sum(own) / len(own):.3g}"] if own else []
+    if episode.side:
+        return totals
     verdict = "not scored" if math.isnan(episode.reward) else f"advantage {episode.advantage:+.2f}"
     terms = episode.terms if len(episode.terms) > 1 else {}
     named = [f"{name} {'–' if math.isnan(v) else format(v, '.3g')}" for name, v in terms.items()]
     reasons = [f"{name}: {' '.join(text.split())}" for name, text in episode.reasons.items()]
-    return [verdict, *named] + ["cut off"] * episode.truncated + reasons
+    return [*totals, verdict, *named] + ["cut off"] * episode.truncated + reasons
