@@ -5,6 +5,8 @@ import pytest
 from bs4 import BeautifulSoup
 
 import workbench as wb
+from tests.tiny import tiny_policy
+from tests.training.setups import ROWS, make_env, make_trainer
 from tests.views.runs import made_up
 from workbench.views.run import metrics_figure
 
@@ -91,3 +93,85 @@ def test_compare_reads_folders_and_refuses_bad_input(tmp_path, capsys):
         wb.compare([run], "rewrd")
     with pytest.raises(ValueError, match="at least one run"):
         wb.compare([])
+
+
+def texts(figure):
+    return {axes.get_title("left"): [t.get_text() for t in axes.texts] for axes in figure.axes}
+
+
+def test_an_interrupted_run_is_kept_apart_and_marked():
+    whole = [made_up([0.5] * 3, (0.3, 0.5), steps=3, seed=seed) for seed in (0, 1)]
+    early = made_up([0.0], (0.3,), steps=3, seed=2)
+    in_last_evaluation = made_up([0.0] * 3, (0.3,), steps=3, seed=3)
+    runs = [*whole, early, in_last_evaluation]
+    for given, name in [(runs, "runs"), ({"mine": runs}, "mine")]:
+        view = wb.compare(given, display=False)
+        names = [name, f"{name} (stopped at 1)", f"{name} (stopped at 3)"]
+        assert [row["experiment"] for row in view.rows] == names
+        assert [row["seeds"] for row in view.rows] == ["0, 1", "2", "3"]
+        assert [text.get_text() for text in view.figure.legends[0].texts] == names
+    assert view.to_pandas().groupby("experiment")["last/reward"].mean().tolist() == [0.5, 0, 0]
+
+
+def test_runs_in_memory_on_other_data_or_with_another_env_are_kept_apart_and_marked():
+    def run(seed, **options):
+        return make_trainer(env=make_env(seed=seed, **options), seed=seed).train(1, progress=False)
+
+    def rows(*runs):
+        return [(row["experiment"], row["seeds"]) for row in wb.compare(runs, display=False).rows]
+
+    first, second = run(0), run(1)
+    assert rows(first, second, run(2, rows=ROWS[:4])) == [("data 1", "0, 1"), ("data 2", "2")]
+    assert rows(first, run(2, prefill="So")) == [("env.prefill=–", "0"), ("env.prefill=So", "2")]
+
+
+def test_a_kl_with_no_reference_is_not_measured():
+    def run(**options):
+        return make_trainer(**options).train(1, progress=False)
+
+    term = wb.KLRewardTransform(tiny_policy(), 0.1)
+    without, with_kl, shaped = run(), run(kl=0.1), run(env=make_env().append_transform(term))
+    title = "KL to the reference"
+    found = [texts(metrics_figure(each))[title] for each in (without, with_kl, shaped)]
+    assert found == [["not measured"], [], []]
+    assert texts(wb.compare([without], "kl", display=False).figure) == {title: ["not measured"]}
+    (axes,) = wb.compare([without, with_kl], "kl", display=False).figure.axes
+    assert [len(line.get_xdata()) for line in axes.lines] == [0, 1]
+    assert "not measured: kl=0.0" in axes.get_xlabel()
+
+
+class Falling:
+    def update(self, step):
+        return {"loss": 1 / step}
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("every", [None, 1, 2])
+@pytest.mark.parametrize(("name", "key"), [("eval_loss", "eval_loss"), ("loss", "eval/loss")])
+def test_a_run_that_logs_only_a_loss_keeps_it_apart_from_the_held_out_one(name, key, every):
+    loop = wb.Loop(int, Falling(), evaluate=lambda: {name: 9 - len(run.metrics)}, eval_every=every)
+    run = loop.run
+    loop.train(4, progress=False)
+    losses = [[step, 1 / step] for step in (1, 2, 3, 4)]
+    held_out = [[step, 9 - step] for step in range(0, 5, every or 4)]
+    view = wb.compare([run], display=False)
+    for figure in (metrics_figure(run), view.figure):
+        lines = {a.get_title("left"): a.lines[0].get_xydata().tolist() for a in figure.axes}
+        assert lines == {"loss": losses, key: held_out}
+    assert view.rows[0]["loss, last 5 steps"] == "0.521" and view.rows[0][f"{name} after"] == "5"
+    figure = wb.learning_curve(run)
+    assert texts(figure) == {"loss": [], "Held-out loss": ["before 9", "after 5"]}
+    assert figure.axes[0].lines[0].get_xydata().tolist() == losses
+
+
+@pytest.mark.parametrize("evaluate", [None, lambda: {"score": None}, lambda: {"accuracy": 0.5}])
+def test_every_plot_takes_a_loss_with_any_evaluation(evaluate):
+    run = wb.Loop(int, Falling(), evaluate=evaluate).train(2, progress=False)
+    assert "last loss 0.5" in run._repr_html_()
+    assert wb.learning_curve(run).axes[0].get_title("left") == "loss"
+    assert wb.compare([run, made_up([0.25])], display=False).rows[0]["loss, last 5 steps"] == "0.75"

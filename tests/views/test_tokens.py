@@ -25,7 +25,7 @@ def soup(rollout, *args, **options):
 
 
 def fill(span):
-    *colour, opacity = map(float, span["style"].removeprefix("background:rgba(")[:-1].split(","))
+    *colour, opacity = map(float, span["style"].partition("rgba(")[2][:-1].split(","))
     return "blue" if colour[2] > colour[0] else "orange", opacity
 
 
@@ -122,6 +122,14 @@ def test_parts_of_a_rollout_and_unscored_ones_can_be_shown():
         (episodes(rollout)[1], 1),
     ]:
         assert soup(part, "advantage").get_text().count("not scored") == size
+
+
+def test_an_unscored_token_has_no_advantage():
+    rollout = play(
+        [ROW], ["5", "6", "7"], wb.Reward(lambda response: {"5": 1, "6": 1}.get(response))
+    )
+    hovers = [span["title"].splitlines()[-1] for span in soup(rollout).select(".on")[::2]]
+    assert hovers == ["advantage 0", "advantage 0", "advantage not measured"]
 
 
 def test_a_shuffled_batch_is_shown_by_group():
