@@ -128,6 +128,7 @@ from .transforms.rename import RenameTransform as RenameTransform
 from .transforms.reward import Reward as Reward
 from .transforms.reward_model import RewardModel as RewardModel
 from .views.browser import browse as browse
+from .views.colors import TokenValues as TokenValues
 from .views.comparison import compare as compare
 from .views.curves import learning_curve as learning_curve
 from .views.dashboard import Dashboard as Dashboard
