@@ -127,6 +127,7 @@ from .transforms.observations import ObservationNorm as ObservationNorm
 from .transforms.rename import RenameTransform as RenameTransform
 from .transforms.reward import Reward as Reward
 from .transforms.reward_model import RewardModel as RewardModel
+from .views import colors as colors
 from .views.browser import browse as browse
 from .views.colors import TokenValues as TokenValues
 from .views.comparison import compare as compare
