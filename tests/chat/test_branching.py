@@ -1,6 +1,7 @@
 import sys
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.torchrun import torchrun
 from tests.training.setups import make_env, make_trainer, weights
 from workbench.chat.branching import branched
 from workbench.chat.ragged import values
+from workbench.cli.main import main
 from workbench.distributed import ranks
 from workbench.envs.chat.game import GameEnv
 from workbench.runs.metrics import of_episodes
@@ -128,6 +130,18 @@ def test_the_gradient_of_a_tree_is_the_sum_over_its_rows_in_the_plain_model(at):
     for found, wanted in zip(policy.parameters(), model.parameters(), strict=True):
         assert wanted.grad.any()
         torch.testing.assert_close(found.grad, wanted.grad, atol=1e-5, rtol=1e-3)
+
+
+def test_the_command_branches_a_game_and_resumes_with_its_flag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_policy().save("model")
+    Path("game.py").write_text("from tests.envs.chat.games import Dice\nclass Own(Dice): ...")
+    flags = "--model model --game game.py:Own --prompts 1 --max-new-tokens 2 --eval-games 0"
+    assert main(f"train {flags} --credit tree --branch turns --steps 1 --out run".split()) == 0
+    assert main(["train", "--resume", "--out", "run", "--steps", "2"]) == 0
+    run = wb.Run.load("run")
+    assert run.config["branch"] == "turns"
+    assert [row["sampled_tokens"] for row in run.metrics] == [2 * (2 + 4 + 8)] * 2
 
 
 def test_branching_with_episode_credit_is_warned_of(caplog):

@@ -123,7 +123,8 @@ def commands():
     lines = {}
     for command in re.search(r"\{([\w,-]+)\}", help_text())[1].split(","):
         lines[f"workbench {command}"], position = "", 0
-        entries = re.findall(r"(?ms)^ (--\w[\w-]*|[A-Z]+(?=  ))(.*?)(?=^ ?\S)", help_text(command))
+        entry = r"(?ms)^ (--\w[\w-]*|(?:[A-Z]+|\[\S+\])(?=  ))(.*?)(?=^ ?\S)"
+        entries = re.findall(entry, help_text(command))
         for flag, text in entries:
             if not flag.startswith("--"):
                 flag = f"argument {(position := position + 1)}"
@@ -244,6 +245,7 @@ def breaks(released, today):
             holds = accepts_every_call(old, new, forwarded)
         else:
             holds = old in ("", new) or (old, new) == ("read-only", "attribute")
+            holds |= old == "required" and new.startswith("default: ")
         if not holds:
             found.append(f"{name} was {old}, and is {new}")
     return found

@@ -50,6 +50,8 @@ def test_changes_to_the_package_itself_are_found(monkeypatch):
         ("workbench train --lora", None),
         ("workbench train --objective dapo", None),
         ("workbench train --steps", "default: 50"),
+        ("workbench train --steps", "required"),
+        ("workbench train argument 1", None),
         ("episodes['reward']", "torch.float32 [1]"),
         ("metrics['logprob_gap']", None),
     ],
