@@ -1,8 +1,9 @@
 """The bias and variance of each kind of credit, on a game whose exact gradient can be worked out.
 
-python -m tests.benchmarks.credit [--batches 200] prints the tables of docs/credit.md.
+python -m tests.benchmarks.credit [--batches 150] prints the tables of docs/credit.md.
 """
 
+import gc
 import math
 import random
 import zlib
@@ -30,6 +31,7 @@ SAMPLERS = {
     "turns": partial(branched, at="turns"),
     "tokens": partial(branched, at="tokens", entropy=0.6),
 }
+SECRETS = range(4)
 
 
 def judge(reply, secret):
@@ -206,9 +208,9 @@ def noise(estimates, true):
 
 
 def print_variance(policy, batches):
-    mean, true = exact(policy, range(8), turns=3)
+    mean, true = exact(policy, SECRETS, turns=3)
     print(f"\nMean return {mean:.2f}\n| Sampler | Tokens |", *(f"{name} |" for name in CREDITS))
-    env = Guessing(range(8), 8, turns=3)
+    env = Guessing(SECRETS, 8, turns=3)
     for name, sampler in SAMPLERS.items():
         estimates, tokens = [], 0
         for _ in range(batches):
@@ -223,14 +225,15 @@ def print_variance(policy, batches):
         print(f"| {name} | {tokens:.0f} |", *shown, flush=True)
 
 
-def main(batches: int = 200):
+def main(batches: int = 150):
     random.seed(0)
     torch.manual_seed(0)
+    gc.freeze()  # Scanning the imports' objects would take much of the time.
     print_bias()
-    policy = Table(digits=3)
+    policy = Table(digits=2)
     print_variance(policy, batches)
-    while (found := exact(policy, range(8), turns=3))[0] < 0.3:
-        policy.logits.data += 0.1 * found[1] / found[1].norm()
+    while (found := exact(policy, SECRETS, turns=3))[0] < 0.7:
+        policy.logits.data += 0.2 * found[1] / found[1].norm()
     print_variance(policy, batches)
 
 
