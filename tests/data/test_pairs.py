@@ -73,6 +73,11 @@ def written(tmp_path, rows, suffix):
         ({"chosen": f"{SCRIPT} {GOOD}", "rejected": f"{SCRIPT} {BAD}"}, ASKED),
         (PLAIN | {"prompt": SCRIPT}, ASKED),
         (
+            {"chosen": [ASKED[2], bot(GOOD, id=1)]}
+            | {"rejected": [ASKED[2] | {"id": 2}, bot(BAD, id=3)]},
+            ASKED[2:],
+        ),
+        (
             {"system": "Be brief.", "Question": "2 + 2?", "Chosen": GOOD, "Rejected": BAD},
             [SYSTEM, ASKED[2]],
         ),
@@ -127,6 +132,7 @@ def test_pairs_that_teach_nothing_are_left_out_and_counted(row, why):
     [
         (PLAIN | {"rejected": None}, "both 'chosen' and 'rejected'"),
         ({"task": "2 + 2?", "chosen": "4", "rejected": "5"}, r"\['task'\].*prompt_column"),
+        (PLAIN | {"prompt": " "}, "has no prompt. Fill it in"),
         (PLAIN | {"rejected": ["5", "6"]}, "Give one text"),
     ],
 )

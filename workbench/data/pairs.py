@@ -147,6 +147,8 @@ def _with_prompt(record: Cells, turns: list[Cells], reader: _Reader, place: str)
         record = others | {"messages": turns[:-1] or turns}
     elif key and _SPEAKER.match(str(record[key])) and len(asked := _turns(record[key], True)) > 1:
         record = record | {key: asked}
+    if all(map(blank, record.values())):  # The reader would skip it, as an empty line.
+        raise ValueError("has no prompt. Fill it in, or remove the row.")
     reader.add(record, place)
     row = reader.rows[-1]
     if is_whole:
@@ -174,11 +176,13 @@ def _pair(record: Cells, reader: _Reader, place: str) -> Cells | str:
     key = find(with_dotted_names(rest), tuple(reader.names))
     asked = as_text(rest.get(key or "", ""))
     chosen, rejected = (_turns(cell, asked in str(cell)) for cell in cells)
-    if chosen == rejected:
+    better, worse = ([*map(Message.from_dict, turns)] for turns in (chosen, rejected))
+    if better == worse:
         return "the two replies are the same"
-    if chosen[:-1] != rejected[:-1] or {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
+    if better[:-1] != worse[:-1] or {better[-1].role, worse[-1].role} != {"assistant"}:
         return "the two sides differ in more than the assistant's last message"
-    if len(chosen) == 1 and not (key or reader.prompt or reader.template):
+    has_column = key or any(name.casefold() in reader.names for name in rest)  # Even a blank one.
+    if len(chosen) == 1 and not (has_column or reader.prompt or reader.template):
         common = shared_start(chosen[0]["content"], rejected[0]["content"])
         if (end := common.rfind("\n" if "\n" in common.lstrip() else " ")) < 1:
             raise ValueError(
@@ -194,7 +198,8 @@ def _pair(record: Cells, reader: _Reader, place: str) -> Cells | str:
             for [reply] in (chosen, rejected)
         )
     both = [_with_prompt(rest, turns, reader, place) for turns in (chosen, rejected)]
-    replies = [turns[-1]["content"] if len(turns[-1]) == 2 else turns[-1] for turns in both]
+    lasts = (turns[-1] for turns in both)
+    replies = [m["content"] if Message.from_dict(m).text == m["content"] else m for m in lasts]
     return {"prompt": both[0][:-1], **dict(zip(_SIDES, replies, strict=True))}
 
 
