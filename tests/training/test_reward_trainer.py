@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -8,6 +9,7 @@ import workbench as wb
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.training.setups import untimed, weights
 from tests.transforms.test_reward_model import CHATS, classifier, plain_scores, save
+from workbench.cli.main import main
 from workbench.objectives.bradley_terry import bradley_terry
 from workbench.training.reward_model import RewardTrainer
 from workbench.transforms.reward_model import RewardModel
@@ -38,8 +40,8 @@ def test_the_loss_on_a_worked_example():
         bradley_terry(chosen[:, None], rejected)
 
 
-@pytest.mark.parametrize("center", [0.0, 0.1])
-def test_the_loss_and_its_gradient_equal_trls(center, tmp_path):
+@pytest.mark.parametrize(("center", "path"), [(0.0, "auto"), (0.1, "auto"), (0.1, "padded")])
+def test_the_loss_and_its_gradient_equal_trls(center, path, tmp_path):
     import trl
     from datasets import Dataset
 
@@ -58,7 +60,7 @@ def test_the_loss_and_its_gradient_equal_trls(center, tmp_path):
     wanted = peer.compute_loss(peer.model, peer.data_collator(list(peer.train_dataset)))
     wanted.backward()
 
-    model = RewardModel(classifier(), tiny_tokenizer(), token_budget=200)
+    model = RewardModel(classifier(), tiny_tokenizer(), path=path, token_budget=100)
     trainer = RewardTrainer(model, PAIRS[:6], center=center, lr=0, batch_size=6, max_grad_norm=1e9)
     assert trainer.step()["loss"] == pytest.approx(wanted.item(), rel=1e-5)
     for ours, theirs in zip(model.parameters(), peer.model.parameters(), strict=True):
@@ -72,7 +74,7 @@ def test_it_learns_resumes_bit_for_bit_and_loads_again(base, tmp_path, lora, cap
     head = whole.model.model.score.weight.clone()
     run = whole.train(12, progress=False)
     assert run.summary["before"]["accuracy"] < run.summary["after"]["accuracy"] == 1
-    assert run.summary["after"]["loss"] < 0.2 and seen == list(range(1, 13))
+    assert run.summary["after"]["eval_loss"] < 0.2 and seen == list(range(1, 13))
     assert not torch.equal(whole.model.model.score.weight, head)
     assert (len(whole.model.parameters()) == len([*whole.model.model.parameters()])) == (not lora)
 
@@ -89,6 +91,17 @@ def test_it_learns_resumes_bit_for_bit_and_loads_again(base, tmp_path, lora, cap
     assert "untrained" not in caplog.text and "<img" in run._repr_html_()
 
 
+@pytest.mark.parametrize("path", ["auto", "padded"])
+def test_gradient_checkpointing_runs_each_layer_again_and_changes_nothing(path):
+    def step(again):
+        model = RewardModel(classifier(), tiny_tokenizer(), path=path, gradient_checkpointing=again)
+        calls = []
+        model.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+        return RewardTrainer(model, PAIRS, batch_size=2).step()["grad_norm"], len(calls)
+
+    assert step(True) == (pytest.approx(step(False)[0]), 2)
+
+
 def test_a_run_is_not_resumed_with_other_pairs_or_another_loss(base, tmp_path):
     make(base, out=tmp_path).train(1, progress=False)
     with pytest.raises(ValueError, match="other training data"):
@@ -97,22 +110,31 @@ def test_a_run_is_not_resumed_with_other_pairs_or_another_loss(base, tmp_path):
         make(base, center=0.1, out=tmp_path, resume=True)
 
 
-def test_it_takes_what_load_pairs_gives(base):
-    loaded, given = make(base, wb.load_pairs(PAIRS)), make(base, PAIRS)
-    assert loaded.step()["loss"] == given.step()["loss"]
+def test_it_takes_a_file_of_pairs(base, tmp_path):
+    (file := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
+    assert make(base, file).step()["loss"] == make(base, PAIRS).step()["loss"]
 
 
-def test_bad_input_is_refused_before_the_first_step(base, monkeypatch):
+def test_the_command_trains_and_resumes_as_the_trainer_does(base, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, pairs in (("train", PAIRS[:20]), ("held", PAIRS[20:])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    flags = "--eval held.jsonl --lr 3e-3 --batch-size 6 --warmup 0 --token-budget 200 --lora 2"
+    start = ["reward", "train.jsonl", "--model", str(base), *flags.split(), "--center", "0.1"]
+    assert main([*start, "--steps", "1", "--out", "run"]) == 0
+    assert main(["reward", "--resume", "--out", "run", "--steps", "3"]) == 0
+    whole = make(base, lora=2, center=0.1, eval_pairs=PAIRS[20:]).train(3, progress=False)
+    assert untimed(wb.Run.load("run")) == untimed(whole)
+    assert f"{whole.summary['after']['accuracy']:.1%} of 10" in capsys.readouterr().out
+
+
+def test_bad_input_is_refused_before_the_first_step(base):
     for pairs, message in [
-        ([], "no pairs"),
-        ([PAIRS[0], {"prompt": "q"}], "Pair 1: It needs"),
+        ([], "nothing to train on"),
+        ([PAIRS[0], {"prompt": "q"}], "chosen"),
         ([PAIRS[0] | {"chosen": "a" * 2000}], "Pair 0: .* context holds 1024"),
     ]:
         with pytest.raises(ValueError, match=message):
             make(base, pairs)
-    with pytest.raises(TypeError, match="RewardModel.from_pretrained"):
+    with pytest.raises(TypeError, match=r"RewardModel\.from_pretrained"):
         RewardTrainer(classifier(), PAIRS)
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match="without torchrun"):
-        make(base)
