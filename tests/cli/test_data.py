@@ -19,7 +19,7 @@ def project(tmp_path, monkeypatch):
 def test_an_error_names_the_flags_as_they_are_typed(command, capsys):
     assert main([command, "labels.csv"]) == 1
     error = capsys.readouterr().err
-    assert re.search("--prompt-column NAME .*--prompt-template TEXT.*--columns NAMES", error)
+    assert re.search("--prompt-column NAME.*--prompt-template TEXT.*--columns NAMES", error)
     assert "=" not in error
 
 

@@ -322,7 +322,7 @@ def test_a_table_with_no_header_is_read_with_columns(load, tmp_path):
         {"messages": [user("Uno, dos")], "answer": "2"}
     ]
     assert load("a.txt", "Uno, dos\n", columns=["prompt"])[0]["messages"] == [user("Uno, dos")]
-    with pytest.raises(ValueError, match="columns=NAMES if the table has no header"):
+    with pytest.raises(ValueError, match="no header, pass columns=NAMES"):
         load("a.tsv", "Uno, dos\t2\n")
     with pytest.raises(ValueError, match="one cell for each name"):
         load("a.csv", "a,b,c\n", columns=names)

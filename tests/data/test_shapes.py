@@ -311,6 +311,11 @@ def test_a_doubtful_template_is_told_or_refused():
     ("columns", "options"),
     [
         ({"scenario": STORY}, {}),
+        ({"setup": "Al has 12."}, {}),
+        ({"source_text": STORY}, {}),
+        ({"background_info": STORY}, {}),
+        ({"nums": [12, 5]}, {}),
+        ({"equation": "x + 5 = 12", "question": "Solve the equation."}, {}),
         ({"背景": "箱子里有十二个梨，卖掉了五个。"}, {}),
         ({"input": "12 5"}, {}),
         ({"table": [[12, 5]]}, {}),
@@ -373,6 +378,8 @@ def test_the_data_can_say_whether_a_reply_is_finished():
     assert load("Note:", prefix=False)["answer"] == "Note:"
     with pytest.warns(UserWarning, match="'Well', is read as the answer"):
         load("Well")
+    with pytest.warns(UserWarning, match="'The sum is', is read as the answer"):
+        load_prompts([[said("user", LEFT), said("assistant", "The sum is")]])
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,8 @@ def test_an_answer_that_is_taken_back_is_not_paid_and_its_successor_is(form, fir
         "I made a mistake.", "This isn't right.", "That cannot be right.", "Scratch that.",
         "On reflection I doubt it.", "Actually, no.", "Ignore that.", "Disregard the above.",
         "I withdraw that answer.", "Never mind.", "I was mistaken.", "Let me try again.",
+        "That doesn't look right.", "Oops, that is not it.", "On second thought, no.",
+        "But that would be wrong.", "I need to reconsider.", "I withdraw this.",
     ):  # fmt: skip
         assert not answers_match(f"{said}. {words}", first), words
     corrected = f"{said}. That was wrong. The answer is {second}."
@@ -147,6 +149,13 @@ def test_an_answer_that_is_taken_back_is_not_paid_and_its_successor_is(form, fir
         (r"\boxed{5}. Actually, the answer is 6.", "5", False),
         (r"\boxed{5}. Actually, the answer is 6.", "6", True),
         (r"\boxed{5}. Sorry, I meant 6.", "5", False),
+        (r"\boxed{5}. Actually the correct value is 6.", "5", False),
+        (r"So $18 = 2x$, or $x = \boxed{9}$.", "9", True),
+        (r"So $2(x+1) = 20$, or $x = \boxed{9}$.", "9", True),
+        (r"\boxed{\sqrt{8}+\sqrt{2}}", r"3\sqrt2", False),
+        (r"\boxed{\sqrt{2}\sqrt{3}}", r"\sqrt6", False),
+        (r"\boxed{\frac12 + \frac{\sqrt5}{2}}", r"\frac{1+\sqrt5}{2}", True),
+        (r"\boxed{f(7)}", "7", False),
         (r"\boxed{5}. Final answer: 6", "5", False),
         (r"\boxed{5}. Correction: 6", "5", False),
         (r"\boxed{5}. No. It is 6.", "5", False),

@@ -91,8 +91,15 @@ def test_labels_can_be_given_or_turned_off():
 
 def test_held_out_rows_are_judged_by_the_training_labels():
     env = wb.ChatEnv(rows_of(*["good", "bad", "mixed"] * 2)).append_transform(wb.AnswerReward())
-    env.bind(policy := Scripted("A good film.", "Both good and mixed."))
+    policy = Scripted("A good film.", "Both good and mixed.")
     assert wb.evaluate(policy, env, rows_of("good", "good", prompt="New")).accuracy == 0.5
+
+
+def test_evaluating_changes_no_training_reward():
+    env = wb.ChatEnv(rows_of(*["good", "bad", "mixed"] * 2), 1, 1, shuffle=False)
+    env = env.append_transform(wb.AnswerReward())
+    wb.evaluate(Scripted("good"), env, rows_of(*["good", "bad"] * 9, prompt="New"))
+    assert wb.episodes(env.rollout(policy=Scripted("Both good and mixed.")))["reward"] == 0
 
 
 def test_a_formula_copied_from_the_question_is_not_paid():

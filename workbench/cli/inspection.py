@@ -38,11 +38,13 @@ def _preview(rows: list[Any], model: str, system: str | None) -> None:
     from transformers import AutoTokenizer
 
     from workbench.chat.ragged import values
+    from workbench.tasks.correct import warn_of_unpayable_rows
 
     try:
         format = wb.ChatFormat(AutoTokenizer.from_pretrained(os.path.expanduser(model)))
     except (OSError, ValueError) as error:
         raise ValueError(f"--model {model} has no tokenizer to load: {error!s:.200}") from None
+    warn_of_unpayable_rows(rows)
     used = dict.fromkeys(name for row in rows for name in row.used)
     unused = [name for name in list(rows[0])[2:] if name not in used and name != "prefill"]
     for row in rows:

@@ -31,19 +31,23 @@ _LABELS = ("answerkey", "answer_idx", "answer_index", "correct", "label", "outpu
 # Beside a column named `text`, these hold its class. A class's name is better than its number.
 _CLASSES = ("label_text", "label_name", *_LABELS, "category", "class", "intent", "sentiment")
 
-# A column is part of the question by its name, or else by holding prose under no such other name.
+# A column is part of the question by its name, because the question mentions that name, or
+# because it holds prose. Some names rule out the last of these signs, and some all three.
 _PART = re.compile(
     rf"(?i)\b(({'|'.join(_CONTEXTS)}|question|instruction|input|choice|option|ending|premise"
-    r"|hypothesis|document|table|sentence|schema|image|audio|distractor)s?[ _]?[a-j\d]?"
+    r"|hypothesis|document|table|sentence|schema|image|audio|distractor|scenario|situation"
+    r"|background|fact|evidence|claim|statement|expression|nums|numbers)s?[ _]?[a-j\d]?"
     r"|(?-i:[A-D])|^text|^code)(\.text|\.bytes)?$|answer ?\d$"
 )
+_ASIDE = re.compile(r"(?i)equation|formula|note|comment|title|source(?!.?(text|sent|doc|code))")
 _NO_PART = re.compile(
     r"(?i)answer(?! ?\d)|solution|target|truth|output|response|completion|chosen|rejected|rational"
-    r"|explan|reason|think|equation|formula|test|note|comment|source|title|url|categor|subject|type"
-    r"|topic|level|label|meta|info|system$|prefill|tools|reward|year|(\b|_)(id|name|cot)$"
+    r"|explan|reason|think|test|url|categor|subject|type|topic|level|label|meta|(^|extra.)info"
+    r"|system$|prefill|tools|reward|year|(\b|_)(id|name|cot)$"
 )
-_PROSE = re.compile(r"\b[^\W\d]{2,}(\W{0,2} \W?\w+){4}|[\u3040-\u9fff]{6}")
+_PROSE = re.compile(r"\b[^\W\d]{2,}((\W{0,2} \W?\w+){4}|( \W?\w+){2,3}[.?!])|[\u3040-\u9fff]{6}")
 _MARKUP = re.compile(r"<[|｜][\w▁]+[|｜]>|\[INST\]|<start_of_turn>")
+_TRAILING = re.compile(r"(,|\b(is|are|equals|that|the|of))\s*\Z")
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -296,7 +300,8 @@ class _Reader:
             is_clear, taken = gold is not None, "the start of the reply"
         else:
             row["answer"] = gold or last["content"].strip()
-            is_clear = gold in last["content"] if gold else column.casefold() != "prompt"
+            may_go_on = column.casefold() == "prompt" or _TRAILING.search(last["content"])
+            is_clear = gold in last["content"] if gold else not may_go_on
             taken = "a whole reply, and is left out" if gold else "the answer"
         if not is_clear and "prefix" not in last:
             self.doubts[taken] = (
@@ -326,7 +331,8 @@ class _Reader:
                 continue
             question = as_text(cells[row.used[0]])
             is_mentioned = len(key) > 3 and key.casefold() in question.casefold()
-            if _PART.search(key) or is_mentioned or _PROSE.search(str(value)):
+            is_prose = not _ASIDE.search(key) and _PROSE.search(str(value))
+            if _PART.search(key) or is_mentioned or is_prose:
                 is_seen = _holds(text, value) or question in str(value)
                 self.left_out.update([] if is_seen else [key])
         return text

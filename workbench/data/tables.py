@@ -156,7 +156,8 @@ def _records(rows: _Rows, reading: Reading, ragged: bool = False) -> _Records:
         twice = next(name for name in named if named.count(name) > 1)
         raise ValueError(f"{place} has two columns named {twice!r}. Rename one.")
     first, width = header.index(named[0]), header.index(named[-1]) + 1
-    for index, (place, cells) in enumerate(rows):
+    is_first = True
+    for place, cells in rows:
         filled = [cell for cell in cells if cell != ""]
         if not filled or filled == named:  # An empty row, or the header again.
             continue
@@ -166,8 +167,9 @@ def _records(rows: _Rows, reading: Reading, ragged: bool = False) -> _Records:
                 f"{str(cells)[:200]}. Give it one for each column, with quotes around any cell "
                 "that holds the delimiter."
             )
-        if str(filled[0]).casefold() in reading.names and not index:
+        if str(filled[0]).casefold() in reading.names and is_first:
             reading.doubts["header"] = f"{place} looks like a header, but is read as a row."
+        is_first = False
         for cell in filled if ragged else ():
             if isinstance(cell, ValueError):
                 raise cell

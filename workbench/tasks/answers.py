@@ -23,21 +23,23 @@ _OPENED = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>(?! tag)", re.IGNORECASE)
 _PHRASE = re.compile(r"\banswer(?: to [^.:\n]{,80}?)?(?: is\b:?| would be\b| ?[:=])\s*", re.I)
 _RETRACTED = re.compile(
     r"(?:(?<!if )\b(?:that|this|the above|(?:my|that|this) (?:\w+ )?answer)|\A\W{,4}(?:which)?)"
-    r"(?:['’]s| is| was| seems|(?= ca| is)) ?(?:wrong|incorrect|a mistake"
-    r"|(?:is|can)?(?: ?not|n?['’]t)(?: be)? (?:right|correct|the answer))\b"
+    r"(?:['’]s| is| was| seems| would be|(?= ca| is| do)) ?(?:wrong|incorrect|a mistake"
+    r"|(?:is|can|does)?(?: ?not|n?['’]t)(?: be| seem| look)? (?:right|correct|it|the answer))\b"
     r"|(?<!if )\bI (?:was (?:wrong|mistaken)|made an? (?:mistake|error)|take (?:that|it) back"
-    r"|retract|withdraw (?:it|my|that)|doubt (?:it|that|this)|mis(?:calculated|counted|read))\b"
+    r"|retract|withdraw (?:it|my|th..)|doubt (?:it|that|this)|mis(?:calculated|counted|read))\b"
+    r"|\b(?:on second thoughts?|(?:let me|I need to) re(?:consider|think))\b"
     r"|\b(?:scratch|ignore|disregard|forget) (?:that(?=[,.:;!]|$)|the above|(?:my|that) answer)"
     r"|\b(?:no,? wait|never mind|just kidding|my mistake|let me (?:redo|(?:start|try) again))\b"
     r"|(?:\b(?:wait|actually)[,.!]? |\A\W{,4})(?:no|wrong)(?=[,.!]|$)|(?<!\w )\bcorrection:"
-    r"|\b(?:no|wait|actually|sorry|oops),? (?:it['’]s|it is|it should be|I meant?)(?= \W?\d)"
+    r"|\b(?:no|wait|actually|sorry|oops),? "
+    r"(?:it['’]s|it is|it should be|I meant?|the (?:correct|right) \w+ is)(?= \W?\d)"
     r"|\bactually,(?= -?[\d.]++\W*$)",
     re.IGNORECASE,
 )
 # An "or" that means "in other words": "2x = 18, or x = 9", "120 minutes, or \boxed{2} hours".
 _RESTATED = re.compile(
-    r"((?:\d[a-z]|[a-z] ?[-+*/^] ?\w{1,9}|[-+*/] ?[a-z]|\}) ?=[^=\n]{1,30}?)\bor\b"
-    r"(?=[\s$\\(]{,9}(?:boxed\{)?[a-z] ?=)"
+    r"((?:\d[a-z]|[a-z] ?[-+*/^] ?\w{1,9}|[-+*/] ?[a-z]|[})]) ?=[^=\n]{1,30}?"
+    r"|= ?\d++[a-z]\b\W{1,5})\bor\b(?=[\s$\\(]{,9}(?:boxed\{)?[a-z] ?=)"
     r"|(\d\$? ([a-z]++), )or(?= \W{,3}boxed\{[\d.,/]++\}\W{1,4}+(?!\3)[a-z])"
     r"|(\d ?(?:[+×*/^]|\\times|\\cdot|\}\{) ?\d++[}$]*+, )or(?= \W{,3}boxed)"
 )
@@ -75,7 +77,7 @@ _DENIED = re.compile(
 )
 _OPERATOR_BEFORE = re.compile(
     r"(?:[\^√±<≤≥]|[<>]=|\w ?>|[\w)}] ?[+×÷/]|\\[a-z]++[ {(]*+"
-    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?|\}\{|\b[a-z] ?-) ?$"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp) ?\(?|\}\{|\b[a-z] ?-|\b[fgh]\(|% of) ?$"
 )
 _OPERATOR_AFTER = re.compile(
     r"[abcinxyz]\b| ?(?:[\^√π]|[+×÷] ?[\w\\(]|[-/] ?[xyz]\b|pi\b"

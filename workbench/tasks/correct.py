@@ -11,7 +11,9 @@ from workbench.tasks import answers
 from workbench.tasks.numerals import plain_text
 from workbench.transforms import reward
 
+_Rows = Sequence[Mapping[str, Any]]
 _DENIAL = re.compile(r"\b(?:not|no|non|never|neither|nor|cannot|than|instead of)\b|n't|不")
+_DENIED = re.compile(r" (?:is|would be) (?:not|wrong|incorrect)|\? no\b")
 _CLAUSE_END = re.compile(r"[.,;:!?\n。]|\b(?:but|so|because|no doubt)\b")
 _LETTER = r"[^\W\u3040-\u9fff]"  # Chinese and Japanese put no spaces between their words.
 
@@ -37,17 +39,15 @@ def _spaced(text: str) -> str:
     return re.sub(r"[ _]+|(?<=\w)-", " ", plain_text(text).casefold()).strip(" .?")
 
 
-def _named(text: str, labels: Collection[str]) -> set[str]:
-    """The labels that a text names and does not deny. A label inside a longer one is not named."""
+def _mentions(text: str, labels: Collection[str]) -> list[tuple[str, bool]]:
+    """Each label in a text, and whether it is denied. One inside a longer label does not count."""
     longest_first = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
     label = rf"(?<!{_LETTER})({longest_first})(?!{_LETTER}|(?<=^no) \w|(?<= no) \w)"  # "No idea."
     pieces = re.split(label, _spaced(text))
-    return {
-        label
+    return [
+        (label, bool(_DENIAL.search(_CLAUSE_END.split(before)[-1]) or _DENIED.match(after)))
         for before, label, after in zip(pieces[::2], pieces[1::2], pieces[2::2], strict=False)
-        if not _DENIAL.search(_CLAUSE_END.split(before)[-1])
-        and not re.match(r" (?:is|would be) (?:not|wrong|incorrect)|\? no\b", after)
-    }
+    ]
 
 
 def _is_from(question: str, text: str) -> bool:
@@ -66,7 +66,9 @@ class AnswerCheck:
         if isinstance(labels, str):
             raise TypeError(f"labels must be a list of strings, such as [{labels!r}, ...].")
         self.labels = {_spaced(str(label)) for label in (() if labels is None else labels)}
-        self._given, self._size, self._warned = labels is not None, 0, False
+        self._given, self._warned = labels is not None, False
+        self._training: _Rows = ()
+        self._usual: set[str] = set()
 
     def __call__(self, response: str, answer: Any, prompt: str = "") -> float | None:
         if answer is None:
@@ -81,22 +83,33 @@ class AnswerCheck:
         judges = self.labels & {"wrong", "incorrect"}
         reply = answers.without_reasoning(response) if judges else answers.standing(response)
         stated, right = answers.stated_answer(reply), {*map(_spaced, golds)} - {""}
-        if self.labels and (named := _named(stated, self.labels | right)):
-            return float(named <= right)
+        mentions = _mentions(stated, self.labels | right) if self.labels else []
+        named = {label for label, is_denied in mentions if not is_denied}
+        if named or any(label in right for label, _ in mentions):
+            return float(bool(named) and named <= right)
         is_copy = _is_from(prompt, stated) and not any(_is_from(prompt, gold) for gold in golds)
         return float(not is_copy and answers.answers_match(response, answer))
 
-    def read(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Find the labels among the rows' answers, and warn of answers that cannot be paid."""
-        golds = [gold for row in rows for gold in golds_of(row)]
-        # Held-out rows are judged by the labels of the training rows, of which there are more.
-        alike = 2 * sum(_spaced(gold) in self.labels for gold in golds) > len(golds)
-        if not self._given and (not alike or len(golds) > self._size):
-            self.labels, self._size = _labels_among(golds), len(golds)
-        self._warned = self._warned or warn_of_unpayable_rows(rows)
+    def read(self, rows: _Rows, training: _Rows) -> None:
+        """Find the labels to judge ``rows`` by, and warn of answers that cannot be paid."""
+        if training is not self._training:
+            self._training, self._usual = training, _labels_among(_all_golds(training))
+            self._warned = self._warned or warn_of_unpayable_rows(training)
+        labels = self._usual
+        if rows is not training:
+            self._warned = self._warned or warn_of_unpayable_rows(rows)
+            golds = _all_golds(rows)
+            # Held-out rows are judged as training rows are, unless they are of another task.
+            if training and 2 * sum(_spaced(gold) in labels for gold in golds) <= len(golds):
+                labels = _labels_among(golds)
+        self.labels = self.labels if self._given else labels
 
 
-def warn_of_unpayable_rows(rows: Sequence[Mapping[str, Any]]) -> bool:
+def _all_golds(rows: _Rows) -> list[str]:
+    return [gold for row in rows for gold in golds_of(row)]
+
+
+def warn_of_unpayable_rows(rows: _Rows) -> bool:
     """Warn if the built-in checker could not pay some rows' own answers, and say if it did."""
     if unpaid := [i for i, row in enumerate(rows) if not _payable(row)]:
         warnings.warn(
@@ -132,7 +145,7 @@ class CheckedReward(reward.Reward):
     def bind(self, env: Any, policy: Any) -> None:
         super().bind(env, policy)
         if isinstance(self.fn, AnswerCheck) and env.prompts is not self._rows:
-            self.fn.read(env.prompts)
+            self.fn.read(env.prompts, getattr(env, "training_prompts", env.prompts))
             self._rows = env.prompts
 
 

@@ -24,7 +24,7 @@ _SECONDS = 1.3
 _UNDONE = re.compile(
     r"(?<![\w^.])(?<!sqrt\{)(?<![_^}]\{)[\d.]++[} ]*+(?:[-+*×÷^]|\\div)[({ -]*+[\d.]++"
     r"(?! ?(?:[a-zA-Z(/]|\\(?!div|end|\\)))|[\d)]!(?!=)|\\(?:.?binom|sum|prod|int|lim|log|ln|gcd"
-    r"|lfloor|lceil|(?:arc)?(?:sin|cos|tan|sec|csc|cot))(?![a-z])"
+    r"|lfloor|lceil|(?:arc)?(?:sin|cos|tan|sec|csc|cot))(?![a-z])|sqrt\{?\d++[} ×]*+\\sqrt"
 )
 _idle: deque["_Worker"] = deque()
 
@@ -73,10 +73,15 @@ def latex_equal(answer: str, gold: str) -> bool:
 def _worked_out(answer: str, gold: str) -> bool:
     if len(_UNDONE.findall(answer)) > len(_UNDONE.findall(gold)):
         return False
-    # A constant may be written in another way, but not with many more numbers.
-    constant = not re.search(r"[a-df-hj-zA-Z,]|\\pm", re.sub(r"\\(?!pm)[a-z]+", "", gold))
+    # A constant may be written in another way, but not with more terms or many more numbers.
     numbers = [len(re.findall(r"[\d.]+", text)) for text in (answer, gold)]
-    return not constant or numbers[0] <= numbers[1] + 1
+    terms = [len(re.findall(r"[\w})] ?[-+]", text)) for text in (answer, gold)]
+    is_longer = numbers[0] > numbers[1] + 1 or (terms[0] > terms[1] and _is_constant(answer))
+    return not (is_longer and _is_constant(gold))
+
+
+def _is_constant(latex: str) -> bool:
+    return not re.search(r"[a-df-hj-zA-Z,]|\\pm", re.sub(r"\\(?!pm)[a-z]+", "", latex))
 
 
 def _result(latex: str) -> str:

@@ -82,7 +82,7 @@ def probe_reward(
     if not isinstance(env, TransformedEnv) or hasattr(env, "envs") or not hasattr(env, "prompts"):
         raise ValueError(
             "Give a ChatEnv with a reward: env.append_transform(wb.AnswerReward()). For a "
-            "MixedEnv, probe each of its envs."
+            "MixedEnv, probe each of its envs, as env.envs[NAME]."
         )
     if "{}" not in form:
         raise ValueError(f"form needs {{}} where the answer goes, but is {form!r}.")
@@ -93,8 +93,6 @@ def probe_reward(
     try:
         every_row = list(env.prompts or env.prompt_source.next_prompts(prompts))
         rows = random.Random(0).sample(every_row, min(prompts, len(every_row)))
-        for transform in kept:  # Some learn from the rows, and must see them all.
-            transform.bind(env.base_env, script)
         trial = TransformedEnv(env.base_env, *kept).with_prompts(rows)
         trial.max_total_tokens = None
         for kind, write in (_lazy_replies(every_row, form) | dict(replies or {})).items():

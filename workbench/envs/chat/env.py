@@ -150,9 +150,13 @@ class ChatEnv(EnvBase):
         self._restore_date()
 
     def with_prompts(self, rows: Iterable[Any], group_size: int = 1) -> "ChatEnv":
-        """A like env whose every batch is exactly ``rows``, in order. It is for evaluation."""
+        """A like env whose every batch is exactly ``rows``, in order. It is for evaluation.
+
+        Its ``training_prompts`` are this env's, for a reward that learns from the data.
+        """
         env = object.__new__(type(self))
         vars(env).update(vars(self), _groups=0, _checked=None, _date=None)
+        vars(env).setdefault("training_prompts", self.prompts)
         env.prompt_source = PromptList(as_rows(rows), shuffle=False, seed=self.seed)
         env.group_size, env.prompts_per_batch = group_size, len(env.prompts)
         env._check_settings()

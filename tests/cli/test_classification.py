@@ -1,0 +1,62 @@
+"""Labels train with no reward function, and the warnings about answers reach the user."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.tiny import tiny_model, tiny_tokenizer
+from workbench.chat.interfaces import Sample
+from workbench.cli.main import main
+
+SMALL = ["--model", "model", "--prompts", "4", "--group-size", "2", "--steps", "1", "--out", "run"]
+PASSAGE = "we add them all " * 5
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """A tiny model that calls every other text positive, and the rest both things."""
+    monkeypatch.chdir(tmp_path)
+    wb.TransformersWrapper(tiny_model(), tiny_tokenizer()).save("model")
+    lines = ["Fine,positive", "Dull,negative", "Good,positive", "Bad,negative"]
+    Path("reviews.csv").write_text("\n".join(["text,label", *lines]))
+    Path("essays.jsonl").write_text(json.dumps({"prompt": "Why?", "answer": PASSAGE}))
+
+    def sample(self, prompts, limits):
+        replies = ["A positive review.", "Both positive and negative."] * len(prompts)
+        ids = [[*tiny_tokenizer().encode(reply), min(self.format.stop_ids)] for reply in replies]
+        return [Sample(torch.tensor(x), -torch.ones(len(x)), "stop") for x in ids[: len(prompts)]]
+
+    monkeypatch.setattr(wb.TransformersWrapper, "sample", sample)
+
+
+def test_a_table_of_labels_trains_and_is_evaluated(capsys):
+    template = ["--prompt-template", "Positive or negative? {text}"]
+    assert not main(["train", "reviews.csv", *template, *SMALL])
+    assert wb.Run.load("run").metrics[0]["reward"] == 2 / 8
+    assert not main(["eval", "reviews.csv", *template, "--model", "run/model"])
+    assert "Accuracy 50.0%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [["train", *SMALL], ["data", "--model", "model"]])
+def test_a_command_tells_of_an_answer_that_cannot_be_paid(command):
+    with pytest.warns(UserWarning, match="In 1 of 1 rows"):
+        assert not main([command[0], "essays.jsonl", *command[1:]])
+
+
+def test_a_function_around_the_checker_gets_both_warnings():
+    def correct(response, answer):
+        return float(wb.answers_match(response, answer))
+
+    def trainer(rows):
+        env = wb.ChatEnv(rows, 2, 4).append_transform(wb.Reward(correct))
+        return wb.GRPOTrainer(wb.TransformersWrapper.from_pretrained("model"), env)
+
+    with pytest.warns(UserWarning, match="In 1 of 1 rows"):
+        trainer(wb.load_prompts("essays.jsonl"))
+    labelled = trainer(wb.load_prompts("reviews.csv", prompt_template="Mood? {text}"))
+    with pytest.warns(UserWarning, match="6 of 8 replies hold their row's answer") as caught:
+        labelled.train(2, progress=False)
+    assert sum("hold their row's" in str(warning.message) for warning in caught) == 1
