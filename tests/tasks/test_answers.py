@@ -375,5 +375,5 @@ def test_the_time_limit_holds_on_a_platform_with_no_timer_signals():
 def test_without_math_verify_latex_is_compared_as_text(monkeypatch):
     monkeypatch.setattr(latex.importlib.util, "find_spec", lambda name: None)
     assert answers_match(r"\boxed{2 \sqrt{2}}", r"2\sqrt{2}")
-    with pytest.warns(UserWarning, match=r"workbench\[math\]"):
+    with pytest.warns(UserWarning, match="pip install math-verify"):
         assert not answers_match(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")

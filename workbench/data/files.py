@@ -63,7 +63,7 @@ def _hub_dataset(source: str | os.PathLike[str], split: str | None, config: str 
         import datasets
     except ImportError:
         raise ImportError(
-            f"{source} is not a file. If it is a data set: pip install 'workbench[data]'."
+            f"{source} is not a file. If it is a data set: pip install datasets"
         ) from None
     try:
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
@@ -213,7 +213,7 @@ def _parquet_records(path: Path) -> Records:
     try:
         from pyarrow import parquet
     except ImportError:
-        raise ImportError("Parquet needs pyarrow: pip install 'workbench[data]'.") from None
+        raise ImportError("Parquet needs pyarrow: pip install pyarrow") from None
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())

@@ -56,7 +56,7 @@ def workbook_records(path: Path, reading: Reading) -> _Records:
     try:
         import openpyxl
     except ImportError:
-        raise ImportError("xlsx needs openpyxl: pip install 'workbench[data]'.") from None
+        raise ImportError("xlsx needs openpyxl: pip install openpyxl") from None
     with path.open("rb") as file:
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)

@@ -111,7 +111,7 @@ def reasoning_gym(
     try:
         from reasoning_gym import factory
     except ImportError:
-        raise ImportError("This needs reasoning-gym: pip install 'workbench[reasoning]'.") from None
+        raise ImportError("This needs reasoning-gym: pip install reasoning-gym") from None
     if name not in factory.DATASETS:
         close = difflib.get_close_matches(name, factory.DATASETS) or sorted(factory.DATASETS)
         raise ValueError(f"reasoning-gym has no task {name!r}. Try one of {close}.")

@@ -48,7 +48,7 @@ def latex_equal(answer: str, gold: str) -> bool:
     if importlib.util.find_spec("math_verify") is None:
         warnings.warn(
             "LaTeX answers are compared as text only. To compare them by value, install "
-            "math-verify: pip install 'workbench[math]'.",
+            "math-verify: pip install math-verify",
             stacklevel=1,
         )
         return False
