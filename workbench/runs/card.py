@@ -140,7 +140,8 @@ def _results(run: Run, step: int | None) -> str:
             own = {key.removeprefix("eval/"): run.measured(key)[step]}
         for name in dict.fromkeys([*first, *(own or ())]):
             ends = [(figures or {}).get(name) for figures in (first, own)]
-            if name not in ("low", "high") and any(isinstance(end, int | float) for end in ends):
+            is_bound = name in ("low", "high", "pair_low", "pair_high")
+            if not is_bound and any(isinstance(end, int | float) for end in ends):
                 rows.append([f"Held-out {_code(name)}", _figure(first, name), _figure(own, name)])
     for name in ("reward", "teacher_kl", "loss"):
         if name != key and (curve := run.measured(name)):
@@ -161,8 +162,9 @@ def _figure(figures: Mapping[str, Any] | None, name: str) -> str:
         return "not measured"
     if not name.endswith("accuracy"):
         return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-    if all(isinstance(figures.get(end), float) for end in ("low", "high")):
-        return f"{value:.1%} (95% interval: {figures['low']:.1%} to {figures['high']:.1%})"
+    low, high = (figures.get(name.removesuffix("accuracy") + end) for end in ("low", "high"))
+    if isinstance(low, float) and isinstance(high, float):
+        return f"{value:.1%} (95% interval: {low:.1%} to {high:.1%})"
     return f"{value:.1%}"
 
 

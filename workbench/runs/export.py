@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +70,8 @@ def export(
         notes = _sample_as_the_run_did(model, tokenizer, config) if model.can_generate() else []
         model.to(dtype).save_pretrained(draft)
         tokenizer.save_pretrained(draft)
+        for path in draft.glob("*.safetensors"):  # safetensors lets only their owner read them.
+            shutil.copymode(draft / "config.json", path)
         model = type(model).from_pretrained(draft, dtype=torch.float32)
         gap = float((_scores(model, probe) - expected).abs().max())
         if not gap <= (_TOLERANCE if dtype.itemsize > 2 else torch.finfo().max):

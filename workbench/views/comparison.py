@@ -27,7 +27,7 @@ from workbench.views.run import TITLES, panels
 
 # Runs that differ only in these are repeats of one experiment.
 _INCIDENTAL = (
-    *("seed", "format", "versions", "device", "threads", "token_budget"),
+    *("seed", "format", "versions", "device", "hardware", "threads", "token_budget"),
     *("checkpoint_every", "keep_checkpoints", "keep_best"),
 )
 _USUAL = ("reward", "entropy", "response_tokens")
