@@ -69,6 +69,8 @@ CASES = {
     "dora": (with_options(use_dora=True), True),
     "rslora": (with_options(use_rslora=True), True),
     "pissa": (with_options(init_lora_weights="pissa"), True),
+    "olora": (with_options(init_lora_weights="olora"), True),
+    "bias and dropout": (with_options(lora_dropout=0.5, lora_bias=True), True),
     "fast pissa": (with_options(init_lora_weights="pissa_niter_2"), False),
     "saved head": (with_options(modules_to_save=["lm_head"]), True),
     "saved head, tied": (with_options(modules_to_save=["lm_head"]), True),
@@ -116,7 +118,7 @@ def test_it_trains_with_a_kl_term_reloads_and_resumes(name, tmp_path):
     assert torch.equal(weights(resumed.policy), weights(whole.policy))
     assert untimed(resumed.run) == untimed(run)
 
-    wanted = plain_log_probs(whole.policy.model, ROW)
+    wanted = plain_log_probs(whole.policy.model.eval(), ROW)
     again = load(tmp_path / "run" / "model", device="cpu")
     torch.testing.assert_close(scores(again), wanted, atol=3e-5, rtol=0)
     assert (tmp_path / "run" / "model" / "adapter_config.json").exists() == alone

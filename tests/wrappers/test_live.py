@@ -1,10 +1,12 @@
 """Whatever is done to a model after it is wrapped, the policy follows its own forward."""
 
 import gc
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 import peft
@@ -12,12 +14,17 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils import prune
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 import workbench as wb
 from tests.tiny import WORDS, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
-from tests.training.setups import make_env, make_trainer
+from tests.training.setups import make_env, make_trainer, untimed, weights
 from tests.wrappers.test_families import assert_plain, branching_prompts
 from tests.wrappers.tree.test_shortcuts import assert_plain_gradient, sample
+from workbench.wrappers.tree import kernels
 from workbench.wrappers.tree.model import TreeModel
 
 REINFORCE = wb.Objective(surrogate=wb.surrogates.reinforce, aggregation=wb.aggregations.by_token)
@@ -42,6 +49,16 @@ def own_forward(module, change):
     module.forward = lambda *args, **kwargs: change(stock(*args, **kwargs))
 
 
+def own_attention(model):
+    def attend(module, query, key, value, *args, **kwargs):  # The trial ends before this begins.
+        out, _ = sdpa_attention_forward(module, query, key, value, *args)
+        return out * (1 + (kwargs["position_ids"] >= 12))[..., None, None], None
+
+    AttentionInterface.register("late", attend)
+    AttentionMaskInterface.register("late", sdpa_mask)
+    model.set_attn_implementation("late")
+
+
 def layer(model):
     return model.get_decoder().layers[0]
 
@@ -56,6 +73,7 @@ CHANGES = {
     "global hook": lambda m: register_module_forward_hook(
         lambda module, _, out: 2 * out if module is m.lm_head else None
     ),
+    "own attention": own_attention,
     "soft cap": lambda m: setattr(m.config, "final_logit_softcapping", 0.5),
     "attribute": lambda m: setattr(layer(m).self_attn, "scaling", 2.0),
     "swapped head": lambda m: setattr(m, "lm_head", nn.Sequential(m.lm_head, nn.Tanh())),
@@ -99,6 +117,80 @@ def test_sampling_and_gradients_follow_a_change(name):
         assert assert_plain_gradient(loss, before)["logprob_gap"] > 1e-3
         assert assert_plain_gradient(loss, sample(policy))["logprob_gap"] < 1e-4
         assert wb.check(policy).ok
+
+
+def clip(gradient):
+    return gradient.clamp(-1e-3, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize("scope", ["module", "global", "weight"])
+def test_gradients_follow_a_backward_hook(scope):
+    policy = tiny_policy(max_new_tokens=4)
+    mlp = layer(policy.model).mlp
+
+    def hook(module, gradients):
+        return (clip(gradients[0]),) if type(module) is type(mlp) else None
+
+    register = {
+        "module": lambda: mlp.register_full_backward_pre_hook(hook),
+        "global": lambda: nn.modules.module.register_module_full_backward_pre_hook(hook),
+        "weight": lambda: mlp.up_proj.weight.register_hook(torch.neg),
+    }
+    with policy.reusing_activations(), register[scope]():
+        assert_plain_gradient(wb.GRPOLoss(policy, REINFORCE), sample(policy))
+
+
+def test_check_fails_a_model_whose_gradients_alone_are_wrong():
+    def clip_later(_, __, out):
+        if out.requires_grad:
+            out.register_hook(clip)
+
+    policy = tiny_policy()
+    assert {f.name: f.status for f in wb.check(policy)}["gradients"] == "ok"
+    policy.model.model.layers[-1].self_attn.v_proj.register_forward_hook(clip_later)
+    policy.model.model.layers[0].register_forward_hook(clip_later)
+    with torch.inference_mode():
+        assert [f.name for f in wb.check(policy) if f.status == "fail"] == ["gradients"]
+    assert all(weight.grad is None for weight in policy.parameters())
+
+
+def test_a_pruned_layer_is_sampled_with_its_latest_weight(monkeypatch):
+    monkeypatch.setattr(kernels, "can_decode", lambda _: kernels.native.has_avx2())
+    policy = tiny_policy()
+    pruned = prune.l1_unstructured(layer(policy.model).mlp.up_proj, "weight", 0.5)
+    assert policy.path == "tree"
+    pruned.weight_orig.data.mul_(2)
+    assert_plain(policy, branching_prompts(), [4] * 5)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_dropout_stays_off_after_train_is_called(patched):
+    policy = tiny_policy("gpt2", max_new_tokens=4)
+    if patched:  # This forward calls the original's dropout, and not a view's.
+        own_forward(policy.model.transformer.h[0].mlp, lambda out: out)
+    trainer = make_trainer(policy=policy)
+    trainer.step()
+    policy.model.train()
+    assert trainer.step()["logprob_gap"] < 1e-4
+    assert all(module.training for module in policy.model.modules())
+
+
+def test_a_weight_that_is_frozen_in_mid_run_stands_still_and_is_saved():
+    trainer = make_trainer(warmup=0)
+    trainer.step()
+    weight = layer(trainer.policy.model).mlp.up_proj.weight.requires_grad_(False)
+    before = weight.clone()
+    trainer.step()
+    assert torch.equal(weight, before)
+    assert any(saved is weight for saved in trainer.algorithm.state_dict()["weight"].values())
+
+
+def test_a_reference_keeps_a_hook_on_an_adapters_layer():
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(r=2, target_modules=["up_proj"]))
+    layer(model).mlp.up_proj.register_forward_hook(lambda _, __, out: 2 * out)
+    policy = wb.TransformersWrapper(model, tiny_tokenizer(), max_new_tokens=4)
+    assert abs(make_trainer(policy=policy, kl=0.1).step()["kl"]) < 1e-8
 
 
 def test_banned_tokens_are_never_sampled_and_the_tree_returns_without_the_hook(caplog):
@@ -161,6 +253,57 @@ def test_the_audit_shows_a_fault_that_sampling_and_training_share(monkeypatch):
     assert between_fast_paths < 1e-4 and from_plain > 0.1 and not wb.check(policy).ok
 
 
+def test_the_audit_shows_a_change_that_no_module_records(monkeypatch):
+    policy, row = tiny_policy(), torch.arange(2, 30)
+
+    def sharper(*args, **kwargs):
+        return sdpa_attention_forward(*args, **kwargs | {"scaling": 3.0})
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", sharper)
+    with policy.auditing() as gaps:
+        policy.log_probs([row], [row > 9])
+    assert gaps[0] > 0.1 and not wb.check(policy).ok
+
+
+def test_the_audit_draws_no_random_number():
+    policy, row = tiny_policy("gpt2"), torch.arange(2, 30)
+    policy.model.train()
+    policy.model.config.note = "changed"  # So the trial runs too.
+    before = torch.get_rng_state(), policy.generator.get_state()
+    with policy.auditing() as gaps:
+        policy.log_probs([row], [row > 9])
+    assert gaps and all(
+        map(torch.equal, before, (torch.get_rng_state(), policy.generator.get_state()))
+    )
+
+
+def test_a_late_fault_is_told_by_a_learners_first_audit(monkeypatch, caplog):
+    trainer, stock = make_trainer(), type(layer(tiny_model()).self_attn).forward
+    batch = sample(trainer.policy)
+
+    def forward(self, *args, **kwargs):  # Differs from place 12 on, and only off the tree.
+        out, _ = stock(self, *args, **kwargs)
+        late = kwargs["position_ids"][..., None] >= 12
+        return out * (1 + late * (self.config._attn_implementation == "sdpa")), None
+
+    monkeypatch.setattr(type(layer(trainer.policy.model).self_attn), "forward", forward)
+    with trainer.algorithm.auditing() as gaps:
+        assert trainer.loss.backward(batch)["logprob_gap"] < 1e-4
+    assert gaps[0] > 0.1 and "the fast path leaves out" in caplog.text
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_training_is_the_same_inside_a_mode_without_gradients(mode):
+    options = dict(kl=0.1, warmup=0, minibatches=2)
+    plain, policy = make_trainer(**options), tiny_policy(max_new_tokens=4)
+    plain.train(3, progress=False)
+    with mode():
+        inside = make_trainer(policy=policy, **options)
+        inside.train(2, progress=False)
+    assert untimed(inside.train(3, progress=False)) == untimed(plain.run)
+    assert torch.equal(weights(policy), weights(plain.policy))
+
+
 def test_training_learns_inside_the_users_autocast():
     trainer = make_trainer(env=make_env(group_size=8), warmup=0, minibatches=2)
     with torch.autocast("cpu", torch.bfloat16):
@@ -193,15 +336,35 @@ def test_activations_are_kept_until_the_last_holder_leaves():
     assert policy._tape is None and not tape._stores
 
 
+def test_blocks_nest_and_two_trainers_can_take_turns(monkeypatch):
+    def in_turns():
+        policy = tiny_policy(max_new_tokens=4)
+        trainers = [make_trainer(policy=policy, seed=seed, lr=1e-3) for seed in (0, 1)]
+        with policy.reusing_activations():
+            with policy.reusing_activations():
+                rows = [trainer.step() for trainer in trainers * 2]
+            trainers[0].train(3, progress=False)
+            rows.append(trainers[1].step())
+        return [row["grad_norm"] for row in rows]
+
+    reused = in_turns()
+    monkeypatch.setattr(wb.TransformersWrapper, "_takes_shortcuts", lambda _: False)
+    assert reused == pytest.approx(in_turns(), rel=1e-3)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Only glibc has a reserve.")
-def test_the_heap_reserve_leaves_a_limited_address_space_alone():
+def test_training_leaves_a_limited_address_space_alone():
     program = """if True:
         import os, resource, torch
-        from workbench.wrappers.tree import heap
+        from tests.training.setups import make_trainer
+        trainer = make_trainer()
         used = lambda: int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
         before = used()
-        resource.setrlimit(resource.RLIMIT_AS, (before + (20 << 30), resource.RLIM_INFINITY))
-        held = heap.hold()
-        assert used() - before < 16 << 20
+        resource.setrlimit(resource.RLIMIT_AS, (before + (3 << 30), resource.RLIM_INFINITY))
+        assert trainer.step()["grad_norm"] > 0 and used() - before < 1 << 30
+        torch.empty(2 << 30, dtype=torch.uint8)
     """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # Each thread reserves some space too.
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, env=env, cwd=Path(__file__).parents[2]
+    )

@@ -1,6 +1,7 @@
 """What every algorithm that trains a language model shares: its optimiser and its state."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -24,7 +25,7 @@ class Learner(ABC):
 
     def __init__(self, policy: Trainable, settings: Settings) -> None:
         self.policy, self.settings = policy, settings
-        adapters = any("lora_" in name for name in self.trained_weights())
+        adapters = any("lora_" in n and w.requires_grad for n, w in policy.model.named_parameters())
         self.lr = settings.lr if settings.lr is not None else 1e-4 if adapters else 5e-6
         self.optimizer = torch.optim.AdamW(policy.parameters(), self.lr, weight_decay=0, fused=True)
         self.reference: Scorer | None = None
@@ -44,17 +45,22 @@ class Learner(ABC):
     def auditing(self, wanted: bool = True) -> AbstractContextManager[list[float]]:
         """A block around a backward pass, which yields its gaps from the model's own forward."""
         audit = getattr(self.policy, "auditing", None)  # A policy of the user's own may have none.
-        return audit() if wanted and audit else nullcontext([])
+        if not (wanted and audit):
+            return nullcontext([])
+        # A whole row shows faults that begin late in it, but would cost too much in every step.
+        return audit() if self.steps % 100 else audit(sys.maxsize)
 
     def apply_gradients(self) -> float:
         """Clip the policy's gradient and take an optimiser step. Returns the gradient's length."""
         weights = self.policy.parameters()
-        stepped = {id(w) for group in self.optimizer.param_groups for w in group["params"]}
-        if not stepped.issuperset(map(id, weights)):
+        stepped = self._stepped()
+        if not stepped.issuperset(weights):
             raise ValueError(
                 "The model has trainable weights that it lacked when the trainer was made, so the "
                 "optimiser would not update them. Make a new trainer after changing the model."
             )
+        for weight in stepped.difference(weights):
+            weight.grad = None  # It has been frozen, and Adam's momentum would go on moving it.
         # An unused weight gets a gradient too, or Adam would treat it differently after a resume.
         for weight in weights:
             if weight.grad is None:
@@ -77,7 +83,9 @@ class Learner(ABC):
         self.in_mid_update = False
 
     def trained_weights(self) -> dict[str, torch.nn.Parameter]:
-        return {name: w for name, w in self.policy.model.named_parameters() if w.requires_grad}
+        """The weights that are being trained, or were until they were frozen."""
+        weights, stepped = self.policy.model.named_parameters(), self._stepped()
+        return {name: w for name, w in weights if w.requires_grad or w in stepped}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -91,3 +99,6 @@ class Learner(ABC):
         if state["weight"].keys() != self.trained_weights().keys():
             raise ValueError("The checkpoint trains other weights than this policy does.")
         self.steps, self.policy.version = state["steps"], state["policy_version"]
+
+    def _stepped(self) -> set[torch.nn.Parameter]:
+        return {weight for group in self.optimizer.param_groups for weight in group["params"]}

@@ -130,6 +130,7 @@ def frozen(model: nn.Module) -> Any:
     # New adapters change nothing, so they are switched off, which saves their arithmetic.
     off = own == set(adapters) and not any(adapters[n].any() for n in own if "lora_A" not in n)
     inner, outer = causal_lm(model), model._modules.get("_orig_mod") or model
+    off = off and not is_hooked(*inner.modules())  # A hook would go with its adapter's layer.
     twin = view(outer) if is_hooked(outer, inner) else view(inner, adapters=not off)
     shared = {id(w): w for name, w in weights.items() if name not in own}
     return copy.deepcopy(twin, shared).requires_grad_(False)

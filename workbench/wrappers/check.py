@@ -5,8 +5,10 @@ import os
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workbench.chat.check import Finding, Status, check_format
+from workbench.wrappers import live
 from workbench.wrappers.transformers import TransformersWrapper
 
 
@@ -38,7 +40,7 @@ def check(model: TransformersWrapper | str | os.PathLike[str], **options: Any) -
         )
     findings = [*check_format(policy.format), check_vocabulary(policy)]
     try:
-        return Report([*findings, _path(policy), _gap(policy)])
+        return Report([*findings, _path(policy), *_agreement(policy)])
     except (ValueError, FloatingPointError) as error:  # The model has changed since it was wrapped.
         return Report([*findings, Finding("log-probs", "fail", str(error))])
 
@@ -64,8 +66,8 @@ def _path(policy: TransformersWrapper) -> Finding:
     return Finding("prefix tree", "note", detail)
 
 
-@torch.no_grad()
-def _gap(original: TransformersWrapper) -> Finding:
+@torch.inference_mode(False)
+def _agreement(original: TransformersWrapper) -> list[Finding]:
     policy = copy.copy(original)
     policy.temperature, policy.generator = 0.7, torch.Generator().manual_seed(0)
     words = len(policy.model.get_input_embeddings().weight)
@@ -75,15 +77,53 @@ def _gap(original: TransformersWrapper) -> Finding:
     samples = policy.sample(prompts, [room] * len(prompts))
     rows = [torch.cat([p, sample.tokens]) for p, sample in zip(prompts, samples, strict=True)]
     masks = [torch.arange(len(row)) >= len(p) for row, p in zip(rows, prompts, strict=True)]
-    with policy.auditing(2 * room) as gaps:
+    finding = _gap(policy, rows, masks, torch.cat([sample.log_probs for sample in samples]))
+    if finding.status != "ok" or policy.autocast or live.is_rounded(policy.model):
+        return [finding]
+    return [finding, *_gradients(policy, rows, masks)]
+
+
+@torch.no_grad()
+def _gap(
+    policy: TransformersWrapper, rows: list[Tensor], masks: list[Tensor], sampled: Tensor
+) -> Finding:
+    with policy.auditing(len(rows[0])) as gaps:
         scored = torch.cat(policy.log_probs(rows, masks)).cpu()[torch.cat(masks)]
-    gap = max([float((scored - torch.cat([s.log_probs for s in samples])).abs().max()), *gaps])
+    gap = max([float((scored - sampled).abs().max()), *gaps])
 
     detail = f"Sampling, training and the model's own forward differ by at most {gap:.1e}."
     if gap <= 1e-3:
         return Finding("log-probs", "ok", detail)
-    rounded = policy.autocast or torch.is_autocast_enabled(policy.device.type)
-    rounded = rounded or any(w.element_size() < 4 for w in policy.model.parameters())
-    if rounded and gap <= 1:
+    if (policy.autocast or live.is_rounded(policy.model)) and gap <= 1:
         return Finding("log-probs", "note", f"{detail} That is 16-bit rounding; float32 has none.")
     return Finding("log-probs", "fail", f"{detail} Try dtype='float32' and path='padded'.")
+
+
+@torch.enable_grad()
+def _gradients(
+    policy: TransformersWrapper, rows: list[Tensor], masks: list[Tensor]
+) -> list[Finding]:
+    """Compares a few of the first layer's, which have come back through all the others."""
+    most = policy.model.get_input_embeddings().weight.numel()
+    weights = [weight for weight in policy.parameters() if weight.numel() < most][:4]
+    if not weights or policy.path != "tree" or policy._shards:
+        return []
+    fast = torch.cat(policy.log_probs(rows, masks, temperature=1.0)).sum()
+    if not fast.requires_grad:
+        detail = "No trained weight affects the output. Unmerge or enable the adapters."
+        return [Finding("gradients", "fail", detail)]
+
+    def gradient(total: Tensor) -> Tensor:
+        parts = torch.autograd.grad(total, weights, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    plain = [
+        live.plain_logits(policy.model, row[:-1]).log_softmax(-1)[mask[1:], row[mask]]
+        for row, mask in zip(rows, masks, strict=True)
+    ]
+    found, wanted = gradient(fast), gradient(torch.cat(plain).sum())
+    off = float((found - wanted).norm() / wanted.norm().clamp(min=1e-12))
+    detail = f"They differ from those of the model's own forward by {off:.1e} of their length."
+    if off <= 1e-2:
+        return [Finding("gradients", "ok", detail)]
+    return [Finding("gradients", "fail", f"{detail} Use path='padded'.")]

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OBSERVERS = ("torch.utils.", "transformers.utils.")  # Their hooks only count or record.
+_COMPARED = 64  # The most places at which `gap` holds whole distributions.
 _PLAIN = (str, int, float, type(None))
 _NOT_SETUP = frozenset({"training", "_parameters", "_buffers", "_modules"})
 
@@ -20,7 +21,11 @@ def setup(model: nn.Module) -> int:
     """A hash of all but the tensors: each module's class, hooks, settings and config."""
     configs: dict[int, PreTrainedConfig] = {}
     parts: list[Any] = _global_hooks()
-    for module in model.modules():
+    modules = list(model.modules())
+    if any("forward" in vars(module) for module in modules):
+        # Such a forward may call the original modules, whose dropout a view does not switch off.
+        parts += [module.training for module in modules]
+    for module in modules:
         parts += [type(module), type(module).forward]
         for name, value in vars(module).items():
             if isinstance(value, (dict, list, tuple, set)):  # A dict of hooks has numbers as keys.
@@ -41,6 +46,17 @@ def is_hooked(*modules: nn.Module) -> bool:
     hooks = [hook for module in modules for name in _HOOKS for hook in vars(module)[name].values()]
     patched = any("forward" in vars(module) for module in modules)
     return patched or bool(_global_hooks()) or any(map(_may_interfere, hooks))
+
+
+def has_backward_hooks(model: nn.Module) -> bool:
+    tables = [vars(module)[name] for module in model.modules() for name in _HOOKS[2:]]
+    return any(_may_interfere(hook) for table in tables for hook in table.values())
+
+
+def is_rounded(model: nn.Module) -> bool:
+    """Whether a pass through the model would now compute in 16 bits."""
+    weights = list(model.parameters())
+    return bool(_autocast(weights[0].device.type)) or any(w.element_size() < 4 for w in weights)
 
 
 def stamp(model: nn.Module, its_setup: int) -> object:
@@ -78,7 +94,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-@torch.no_grad()
 def plain_logits(model: Any, tokens: Tensor) -> Tensor:
     """One row through the user's own model object, with no view, cache, mask or shortcut."""
     ids = tokens[None].to(model.get_input_embeddings().weight.device)
@@ -89,10 +104,10 @@ def plain_logits(model: Any, tokens: Tensor) -> Tensor:
 @torch.no_grad()
 def gap(model: Any, fast: Callable[[Tensor], Tensor], tokens: Tensor) -> float:
     """The largest difference in any log-prob between a fast path's logits and the plain ones."""
-    both = fast(tokens), plain_logits(model, tokens)
+    both = fast(tokens)[-_COMPARED:], plain_logits(model, tokens)[-_COMPARED:]
     found, wanted = (logits.float().log_softmax(-1).clamp(min=-60) for logits in both)
     gaps = (found - wanted).abs()
-    if _autocast(model.device.type) or model.dtype.itemsize < 4:
+    if is_rounded(model):
         # The worst of all tokens would be mostly rounding, so each counts by its probability.
         gaps = (gaps * found.exp()).sum(-1)
     return float(gaps.max())

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from workbench._native.tree import PrefixTree
 from workbench.chat.interfaces import Sampling
@@ -85,6 +86,14 @@ def _try_tree(model: nn.Module, insist: bool) -> Route:
     hooked = live.is_hooked(*around)
     if hooked and not insist:
         raise NotImplementedError("a hook or a forward of your own surrounds its layers")
+    # The trial is short and has no backward pass, so it could miss what these two do.
+    attention = ALL_ATTENTION_FUNCTIONS.get(trunk.config._attn_implementation)
+    is_stock = attention is None or str(attention.__module__).startswith("transformers.")
+    if not is_stock and not insist:
+        raise NotImplementedError("it has an attention function of your own")
+    if live.has_backward_hooks(model) and not insist:
+        raise NotImplementedError("a backward hook would see the sum of several rows' gradients")
+    hooked = hooked or live.is_hooked(*causal_lm(model).get_output_embeddings().modules())
     linear_head = _inspect_branches(TreeModel(model)) and not hooked
     decoder = TreeDecoder(model, linear_head=linear_head, token_budget=64, cache_tokens=64)
     _compare(model, decoder.decode, TreeModel(model, linear_head=linear_head).score)

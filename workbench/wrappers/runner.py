@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -21,7 +21,7 @@ from workbench.wrappers import adapters, live, probe, threads
 from workbench.wrappers.base import Wrapper
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
-from workbench.wrappers.tree import shortcuts
+from workbench.wrappers.tree import kernels, shortcuts
 from workbench.wrappers.tree.decoding import TreeDecoder
 from workbench.wrappers.tree.model import OPENING, TreeModel, depth_first, micro_batches
 from workbench.wrappers.view import checkpoint_layers
@@ -65,6 +65,7 @@ class Runner(Wrapper):
         self._quick: dict[int, shortcuts.Pass | None] = {}  # By thread, while it accumulates.
         self._sessions: dict[int, tuple[TreeDecoder, object] | None] = {}  # By thread.
         self._audit: tuple[int, list[float]] | None = None  # Set by `auditing`.
+        self._has_warned = False
         self._shared_base: adapters.SharedBase | None = None  # Set by `reference`.
         self._asked_path, self._setup, self._follows = path, live.setup(model), True
         self.route = probe.choose_route(model, path)
@@ -121,13 +122,14 @@ class Runner(Wrapper):
         """A block whose first scoring pass is compared with the model, called plainly.
 
         The list that it yields gets the largest gap in any token's log-prob, at the first
-        ``tokens`` places of one row. A sharded policy leaves it empty.
+        ``tokens`` places of one row, and a large one is warned of. A sharded policy leaves it
+        empty.
         """
-        self._audit = as_count(tokens, "tokens", most=OPENING), []
+        outer, self._audit = self._audit, (min(as_count(tokens, "tokens"), OPENING), [])
         try:
             yield self._audit[1]
         finally:
-            self._audit = None
+            self._audit = outer
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -297,8 +299,7 @@ class Runner(Wrapper):
                     predictions, computed = model.predict(ids, marks, **options)
                     scores = function(ids, marks, predictions)[:, None]
                 if self._audit is not None and not self._audit[1]:
-                    opening = tokens[cut[0][0]][: min(self._audit[0], cut[0][1] - 1)]
-                    self._audit[1].append(live.gap(self.model, model.opening_logits, opening))
+                    self._audit[1].append(self._gap(model, ids[0][:-1][: self._audit[0]]))
             if training and not scores.requires_grad:
                 raise ValueError(
                     "No trained weight affects the model's output. If its adapters are merged or "
@@ -309,6 +310,21 @@ class Runner(Wrapper):
             for (row, _), part in zip(cut, parts, strict=True):
                 out[row] = out[row].to(part).index_copy(0, places[row].to(part.device), part)
         return out
+
+    def _gap(self, fast: TreeModel | PaddedModel, opening: Tensor) -> float:
+        with ExitStack() as quickly:
+            if len(opening) <= 8 and self.device.type == "cpu" and kernels.native.has_avx2():
+                quickly.enter_context(kernels.NativeMatmuls())
+                quickly.enter_context(threads.one_torch_thread())
+            gap = live.gap(self.model, fast.opening_logits, opening)
+        if gap > (1.0 if live.is_rounded(self.model) else 1e-2) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"The log-probs that are trained are up to {gap:.2g} away from those of the "
+                "model's own forward, which does something that the fast path leaves out. Wrap "
+                "the model again with path='padded', and run wb.check on it."
+            )
+        return gap
 
     def _passes(self, tokens: Sequence[Tensor]) -> list[list[int]]:
         if self.route.path == "tree":

@@ -1,10 +1,12 @@
 """The native kernels for decoding on a CPU, and the conditions under which they serve."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from workbench._native import tree as native
 
@@ -39,9 +41,31 @@ def use_native_linear(model_view: nn.Module, threads: int) -> None:
             module.__dict__["forward"] = partial(_linear, weight, module.bias, threads)
 
 
+class NativeMatmuls(TorchFunctionMode):
+    """A block without gradients, in which torch's own ``linear`` goes through the native kernel.
+
+    No module is touched. With a few rows, torch would spend half its time repacking the weights.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._threads = torch.get_num_threads()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._C._nn.linear and len(args) == 3 and type(args[1]) is nn.Parameter:
+            x, weight, bias = args
+            is_plain = type(x) is Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
+            is_plain = is_plain and weight.ndim == 2 and weight.is_contiguous()
+            if is_plain and not torch.is_autocast_enabled("cpu"):
+                return _linear(weight.detach().numpy(), bias, self._threads, x.detach())
+        return func(*args, **kwargs or {})
+
+
 def _is_plain(module: nn.Module) -> bool:
-    own_forward = "forward" in module.__dict__
-    return type(module) is nn.Linear and not own_forward and module.weight.is_contiguous()
+    # Pruning and weight norm make the weight anew in a hook, before each call.
+    weight = module._parameters.get("weight")
+    stock = type(module) is nn.Linear and "forward" not in module.__dict__
+    return stock and weight is not None and weight.is_contiguous()
 
 
 def _linear(weight: np.ndarray, bias: Tensor | None, threads: int, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from workbench.wrappers import head, live
 from workbench.wrappers.tree import attention, kernels, shortcuts
 from workbench.wrappers.view import view
 
-OPENING = 64  # The most tokens for which `opening_logits` works.
+OPENING = 256  # The most tokens for which `opening_logits` works.
 
 
 class TreeModel:
