@@ -67,6 +67,13 @@ def test_a_textarena_game_needs_no_adapter(version):
     assert cut["truncated"].all() and not cut["reward"].any()
 
 
+def test_a_textarena_game_for_two_is_refused_by_name():
+    import textarena
+
+    with pytest.raises(RuntimeError, match=r"make\('TicTacToe-v0'\) .* players has to be 2"):
+        play(partial(textarena.make, "TicTacToe-v0"), Scripted(["[1]"]))
+
+
 def test_a_gem_game_needs_no_adapter():
     import gem
 

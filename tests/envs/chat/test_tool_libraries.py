@@ -151,7 +151,7 @@ def test_bad_input_and_a_missing_library_name_the_fix(monkeypatch):
         MCPTools([sys.executable, "-c", "pass"])
     monkeypatch.setitem(sys.modules, "pydantic_monty", None)
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(ImportError, match=r"pydantic-monty.*workbench\[sandbox\]"):
+    with pytest.raises(ImportError, match="pip install pydantic-monty"):
         PythonTool()
-    with pytest.raises(ImportError, match=r"workbench\[mcp\]"):
+    with pytest.raises(ImportError, match="pip install mcp"):
         MCPTools(SERVER)

@@ -253,7 +253,10 @@ class GameEnv(ChatEnv):
 
     def _name(self) -> str:
         maker = getattr(self.make_game, "func", self.make_game)
-        return getattr(maker, "__name__", type(maker).__name__)
+        name = getattr(maker, "__name__", type(maker).__name__)
+        # In partial(textarena.make, "Wordle-v0"), it is the argument that names the game.
+        first = next(iter(getattr(self.make_game, "args", ())), None)
+        return f"{name}({first!r})" if isinstance(first, str) else name
 
 
 def _keys(td: TensorDict) -> list[tuple[int, ...]]:

@@ -25,7 +25,7 @@ class MCPTools(ExitStack):
             import mcp
             from anyio.from_thread import start_blocking_portal
         except ImportError:
-            raise ImportError("MCPTools needs mcp: pip install 'workbench[mcp]'.") from None
+            raise ImportError("MCPTools needs mcp: pip install mcp.") from None
         if isinstance(server, list | tuple) and server:
             command = mcp.StdioServerParameters(
                 command=str(server[0]), args=[*map(str, server[1:])]

@@ -22,7 +22,7 @@ class PythonTool:
 
     def __init__(self, seconds: float = 5.0, megabytes: int = 100) -> None:
         if not find_spec("pydantic_monty"):
-            raise ImportError("PythonTool needs pydantic-monty: pip install 'workbench[sandbox]'.")
+            raise ImportError("PythonTool needs pydantic-monty: pip install pydantic-monty.")
         if not 0 < seconds < float("inf"):
             raise ValueError(f"seconds must be finite and over 0, not {seconds}.")
         self.seconds, self.megabytes = seconds, as_count(megabytes, "megabytes")
