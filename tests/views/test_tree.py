@@ -164,6 +164,21 @@ def test_the_browser_has_a_tab_for_the_tree_that_follows_the_step_and_the_group(
     assert wb.browse(guessing(), "tree", display=False).text == SEARCH
 
 
+def test_the_browser_opens_on_any_column_with_a_value_for_each_token():
+    batch = scored("a", "b")
+    for key in ("teacher_kl", "mine"):
+        batch[key, "full"] = column([row.float() for row in values(batch, ("masks", "full"))])
+    tab = wb.browse(batch, "mine", display=False).widget.children[0].children[-1]
+    assert tab.value == "mine" and "teacher_kl" in tab.options
+
+
+def test_an_unscored_branch_has_no_figure_for_its_credit():
+    batch = scored("a", "b", "c")
+    batch["reward"] = torch.tensor([1, 0, torch.nan])
+    titles = [token["title"] for token in soup(batch).select(".tree b:not(.stop)")]
+    assert [title.split("credit ")[-1] for title in titles] == ["+1", "-1", "not measured"]
+
+
 def test_bad_input_names_the_fix():
     batch = scored("a", "b")
     for options, complaint in [

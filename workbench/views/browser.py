@@ -20,6 +20,7 @@ _NEEDS = {
     "advantage": "masks",
     "entropy": "entropy",
     "kl": "ref_log_probs",
+    "teacher_kl": "teacher_kl",
     "tree": "masks",
 }
 
@@ -99,6 +100,7 @@ def browse(
     group, sample = (widgets.Dropdown(description=name, **snug) for name in ("Group", "Sample"))
     opening = draw(color)
     offered = [name for name, key in _NEEDS.items() if has(batch_at(first), (key, "full"))]
+    offered += [color] * (color not in offered)  # A column of the user's own.
     colors = widgets.ToggleButtons(options=offered, value=color, style={"button_width": "90px"})
     output = widgets.HTML(opening.html)
     controls = [slider, group, sample, colors]

@@ -121,16 +121,18 @@ def _item(
 ) -> str:
     """A list item, whose tags say enough with no style sheet. ``later`` episodes pass it by."""
     size, reward, text = len(branch.paths), branch.reward, ""
+    is_scored = not math.isnan(reward)
     for step in _shown(branch, most):
         hover, shown = escape(_clip(step.raw, 400)), escape(step.text)
         if step.kind == "token":
-            hover += f"&#10;id {step.ids[0]}&#10;{scale.label} {step.credit:+.3g}"
+            figure = f"{step.credit:+.3g}" if step.credit or is_scored else "not measured"
+            hover += f"&#10;id {step.ids[0]}&#10;{scale.label} {figure}"
             fill, kind = f"background-color:{scale.css(step.credit)}", "stop" * (shown == STOP)
             text += f'<b class="{kind}" style="{fill}" title="{hover}">{shown}</b>'
         else:
             text += f'<q title="{hover}">{shown}</q>' if step.kind == "env" else f"<i> {shown} </i>"
     text = f'<span class="dim" title="episodes">{size}×</span> <span class="said">{text}</span> '
-    if not math.isnan(reward):
+    if is_scored:
         fill = f"--fill:{(reward - rewards[0]) / rewards[1]:.0%}"
         text += f'<small style="{fill}" title="mean reward"><span class="bare">reward </span>'
         text += f"{_figure(reward)}</small>"
