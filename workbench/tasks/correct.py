@@ -126,7 +126,7 @@ def check_answers(env: Any) -> None:
     """Check the rows of an env whose reward function calls ``answers_match`` by itself."""
     for part in getattr(env, "envs", {"": env}).values():
         functions = (getattr(term, "fn", None) for term in getattr(part, "transforms", ()))
-        codes = [fn.__code__ for fn in functions if hasattr(fn, "__code__")]
+        codes = [fn.__code__ for fn in functions if fn and hasattr(fn, "__code__")]
         if any({"answers_match", "answer"} <= {*c.co_names, *c.co_varnames} for c in codes):
             warn_of_unpayable_rows(part.prompts)
 

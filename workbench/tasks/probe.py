@@ -137,7 +137,7 @@ class _Script(ChatPolicy):
         self._rows = values(td, "row")
         return super().__call__(td, generate=generate)
 
-    def sample(self, prompts: Sequence[torch.Tensor], limits: Sequence[int]) -> list[Sample]:
+    def sample(self, *_: Any, **__: Any) -> list[Sample]:
         samples = []
         for row in self._rows:
             text = self.write if isinstance(self.write, str) else self.write(row)
