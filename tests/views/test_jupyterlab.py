@@ -48,6 +48,13 @@ def train(seed, lr, callbacks=()):
 
 run = train(0, 1e-3, [wb.Dashboard(), hold])
 """,
+    "finished": """
+variety = wb.Reward(lambda response: len(set(response)) / 8)
+env = wb.ChatEnv(["a"], 2, 1).append_transform(variety)
+trainer = wb.GRPOTrainer(tiny_policy(), env, callbacks=[wb.Dashboard()])
+trainer.train(1, progress=False);
+""",
+    "again": "trainer.train(1, progress=False);",
     "compare": "wb.compare([run, train(1, 1e-3), train(0, 1e-2)])",
     "browse": "wb.browse(with_rollouts())",
     "playground": f"wb.playground(Scripted('old'), Scripted({SCRIPT!r}), samples=1)",
@@ -56,6 +63,11 @@ run = train(0, 1e-3, [wb.Dashboard(), hold])
 from IPython.display import HTML
 batch = guessing(secrets=[4, 6, 8])
 HTML(show_tree(batch, [1.0 * mask for mask in batch["masks", "full"]], display=False).html)
+""",
+    "stripped": """
+costs = wb.Reward(lambda response: len(response))
+sums = play([{"prompt": "2 + 3?", "answer": "82"}], ["a\\nb", "c"], costs)
+HTML(wb.show(sums, "advantage", display=False).html + env._repr_html_())
 """,
     "long": "wb.browse(play(['Go on'], ['ten bytes ' * 1000]), 'mask')",
 }
@@ -163,6 +175,24 @@ def test_a_reply_is_text_to_the_browser_and_to_mathjax(lab):
 def test_the_dashboard_updates_in_place_and_ends_on_the_last_step(lab):
     expect(output(lab, "dashboard").locator(".wb b").first).to_have_text("4 steps")
     expect(output(lab, "dashboard").locator("img")).to_have_count(1)
+
+
+def test_a_finished_cell_that_is_run_again_has_one_dashboard(lab):
+    for cell in ("finished", "again"):
+        expect(output(lab, cell).locator(".wb img")).to_have_count(1)
+
+
+def test_an_untrusted_notebook_keeps_the_tokens_colours_and_lines_and_lists_the_graph(lab):
+    stripped = output(lab, "stripped")
+    expect(stripped.locator(".drawn")).to_be_visible()
+    expect(stripped.locator(".instead")).to_be_hidden()
+    cell = f"jupyterapp.shell.currentWidget.content.widgets[{list(CELLS).index('stripped')}]"
+    lab.evaluate(f"{cell}.model.trusted = false")
+    expect(stripped.locator("style")).to_have_count(0)
+    expect(stripped.locator(".on").first).to_have_css("background-color", "rgba(59, 130, 246, 0.6)")
+    assert "white-space:pre-wrap" in stripped.locator(".text").first.get_attribute("style")
+    expect(stripped.locator(".drawn")).to_be_hidden()
+    expect(stripped.locator(".instead")).to_be_visible()
 
 
 def test_the_browser_answers_the_mouse_and_the_keyboard(lab):

@@ -14,6 +14,8 @@ from workbench.chat.interfaces import Scorer
 from workbench.chat.ragged import values
 from workbench.objectives.distillation import Direction, DistillLoss, Predictor
 
+__all__ = ["change", "implicit_reward", "teacher_kl"]
+
 
 @dataclass(frozen=True)
 class TokenValues:
