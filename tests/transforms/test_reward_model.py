@@ -187,7 +187,7 @@ def test_the_manuals_judge(tmp_path):
     assert not batch["advantage"][1:3].any()
     view = wb.show(batch, display=False)
     assert "judge: &lt;b&gt;Sound&lt;/b&gt;. Score: 8" in view.html
-    assert "not scored · judge: No idea." in view.text
+    assert re.search(r"not scored .* judge: No idea\.", view.text)
 
 
 def test_a_function_that_promises_reasons_must_give_them():

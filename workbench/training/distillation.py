@@ -115,7 +115,8 @@ class DistillTrainer(GRPOTrainer):
 
     def identify(self) -> dict[str, Any]:
         config = super().identify()
-        config["details"] |= provenance.settings_of(teacher=self.teacher)
+        # A teacher is known by its weights and not by its name, as its folder may have moved.
+        config["details"] |= provenance.settings_of(teacher=self.teacher) | {"teacher": "given"}
         return config
 
     @torch.no_grad()
