@@ -24,7 +24,7 @@ import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from tests.training.setups import HELD_OUT, ROWS, correct, letters, make_env, untimed, weights
 from workbench.cluster import workers as ray_workers
-from workbench.cluster.actor import ActorLostError
+from workbench.cluster.actor import ActorLostError, with_gpus
 from workbench.cluster.worker import Worker, pack
 from workbench.distributed import sync
 from workbench.runs import metrics
@@ -38,7 +38,8 @@ def address():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))  # For the actors to import these tests.
         patch.delenv("RAY_ADDRESS", raising=False)
-        started = wb.start_ray(num_cpus=2, num_gpus=0, object_store_memory=100 << 20)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray only counts these two GPUs.
+        started = wb.start_ray(num_cpus=2, num_gpus=2, object_store_memory=100 << 20)
     yield started
     ray.shutdown()
 
@@ -218,6 +219,60 @@ def test_max_staleness_may_be_changed_between_steps(workers):
     assert [row["staleness"] for row in trainer.train(4, progress=False).metrics] == [0, 0, 0, 1]
 
 
+def test_max_staleness_may_be_changed_on_resuming(workers, tmp_path, caplog):
+    trainer_on(workers, out=tmp_path).train(1, progress=False)
+    trainer = trainer_on(workers, out=tmp_path, resume=True, max_staleness=0, importance_cap=2.0)
+    assert_each_group_once(trainer.train(3, progress=False))
+    trainer_on(workers, max_staleness=0).max_staleness = 1
+    assert "does not correct for stale batches" in caplog.text
+
+
+def test_new_workers_go_on_where_the_last_stopped_and_a_new_env_is_refused(workers):
+    trainer = trainer_on(workers, max_staleness=0)
+    trainer.train(1, progress=False)
+    with pytest.raises(ValueError, match="this one would not be used"):
+        trainer.env = make_env()
+    others = copy.copy(workers)  # They have the same actors, which saves starting more.
+    others.env = make_env()
+    trainer.workers = others
+    assert_each_group_once(trainer.train(2, progress=False))
+    assert trainer.env is others.env
+
+
+def test_each_worker_asks_for_a_gpu_of_its_own(workers, monkeypatch):
+    def seen(worker):
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    assert {actor.result(actor.submit(seen), 300) for actor in workers._actors} == {"0", "1"}
+    assert with_gpus({}, 1) == {}  # None is left, and asking for one would wait for ever.
+    monkeypatch.setattr("workbench.cluster.actor.gpu_count", lambda: 4)
+    assert [with_gpus({}, count)["num_gpus"] for count in (1, 3, 5)] == [1, 0.5, 0.333]
+    assert with_gpus({"num_gpus": 0}, 1) == {"num_gpus": 0}
+
+
+def test_an_env_whose_prompts_cannot_be_shared_out_is_refused(workers):
+    class Curriculum:
+        next_prompts = state_dict = load_state_dict = observe = print
+
+    for make, message in [
+        (lambda: make_env(rows=Curriculum()), "PromptSource.*hears no rewards"),
+        (lambda: wb.MixedEnv(a=make_env(), b=make_env()), "MixedEnv.*GRPOTrainer"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            wb.RolloutWorkers(make, tiny_policy)
+        workers.env = make()
+        with pytest.raises(TypeError, match=message):
+            workers.collect(tiny_policy())
+
+
+def test_a_ray_that_cannot_be_kept_to_this_machine_is_not_started(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *args, **options: pytest.fail("It was started."))
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(RuntimeError, match="cannot keep it to this machine"):
+        wb.start_ray("local")
+
+
 def test_an_interrupt_between_sampling_and_training_skips_no_group(workers, monkeypatch):
     trainer = trainer_on(workers)
     trainer.train(1, progress=False)
@@ -263,7 +318,8 @@ def test_a_hung_worker_with_no_retries_ends_the_run_with_its_checkpoint_whole(
 
 
 def test_a_worker_with_other_prompts_is_refused(workers):
-    workers.env, workers.pids[0] = make_env(rows=ROWS[::-1]), None
+    workers.collect(tiny_policy(max_new_tokens=1))
+    workers.env = make_env(rows=ROWS[::-1])
     with pytest.raises(ValueError, match="differ in their prompts"):
         workers.collect(tiny_policy())
 
@@ -289,8 +345,8 @@ def test_a_sampler_of_another_model_is_refused(settings, message):
 def test_bad_arguments_are_refused_before_any_actor_starts():
     with pytest.raises(TypeError, match="pass functions"):
         wb.RolloutWorkers(make_env, tiny_policy())
-    with pytest.raises(ValueError, match="needs 2 GPU, but the local Ray has 0"):
-        wb.RolloutWorkers(make_env, tiny_policy, 2, options={"num_gpus": 1})
+    with pytest.raises(ValueError, match="needs 3 GPU, but the local Ray has 2"):
+        wb.RolloutWorkers(make_env, tiny_policy, 3, options={"num_gpus": 1})
     with socket.socket() as held, pytest.raises(TypeError, match="inside the function"):
         wb.RolloutWorkers(make_env, lambda: held)
     with pytest.raises(TypeError, match="RolloutWorkers"):
@@ -353,8 +409,10 @@ def test_a_transform_in_an_actor_gives_the_local_results_and_state():
     remote.close()
 
 
-def test_a_reference_in_an_actor_joins_the_graph_and_outlives_a_kill(tmp_path):
+def test_a_reference_in_an_actor_joins_the_graph_and_outlives_a_kill(tmp_path, caplog):
     def reference():
+        if ray.get_runtime_context().get_actor_id():  # As if its model were on a GPU.
+            torch.get_device_module().memory_allocated = lambda: 1
         (tmp_path / "pid").write_text(str(os.getpid()))
         return wb.KLRewardTransform(wb.TransformersWrapper(tiny_model(seed=1), tiny_tokenizer()))
 
@@ -370,6 +428,7 @@ def test_a_reference_in_an_actor_joins_the_graph_and_outlives_a_kill(tmp_path):
     expected = rewards(reference())
     found = rewards(remote := wb.RayTransform(reference))
     torch.testing.assert_close(next(found), next(expected))
+    assert "a GPU that its actor did not ask Ray for" in caplog.text
     first = int((tmp_path / "pid").read_text())
     assert first != os.getpid()
     os.kill(first, signal.SIGKILL)

@@ -1,17 +1,20 @@
 """An object that is built in a Ray actor, and calls to it that never wait without end."""
 
 import io
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from workbench._base.terminal import without_escapes
-from workbench.cluster.start import check_room
+from workbench.cluster.start import check_room, gpu_count
 from workbench.envs.channel import TensorPickler
 
 # The least time that an actor gets to be placed and to build its object: it may fetch a model.
 START_SECONDS = 900.0
+_gpus: WeakKeyDictionary["Actor", float] = WeakKeyDictionary()  # What each open actor asked for.
 
 
 class ActorLostError(RuntimeError):
@@ -37,7 +40,7 @@ class Actor:
             ) from error
         check_room(options, 1)
         self.name, self._handle = name, _host().options(**options).remote(recipe)
-        self._session = _session()
+        self._session, _gpus[self] = _session(), options.get("num_gpus") or 0
 
     @property
     def reachable(self) -> bool:
@@ -75,6 +78,7 @@ class Actor:
 
     def close(self) -> None:
         """End the process, whatever it is doing."""
+        _gpus.pop(self, None)
         if self.reachable:
             self._ray().kill(self._handle)
 
@@ -84,6 +88,18 @@ class Actor:
         if not self.reachable:  # Ray would start a new cluster, with its own defaults.
             raise RuntimeError(f"{self.name} ended with ray.shutdown(). Make a new one.")
         return ray
+
+
+def with_gpus(options: Mapping[str, Any], count: int) -> Mapping[str, Any]:
+    """Options that spread ``count`` actors over the free GPUs, unless ``num_gpus`` is given.
+
+    An actor that asks for no GPU sees them all, so each would put its model on the first.
+    """
+    taken = sum(share for actor, share in list(_gpus.items()) if actor.reachable)
+    if "num_gpus" in options or (free := math.floor(gpu_count() - taken)) < 1:
+        return options
+    share = math.floor(1000 / math.ceil(count / free)) / 1000
+    return {"num_gpus": share, "num_cpus": 0, **options}  # Ray would add a CPU to a GPU.
 
 
 def as_timeout(seconds: float) -> float:
@@ -114,7 +130,7 @@ def _host() -> Any:
 def _session() -> str | None:
     import ray
 
-    return ray.get_runtime_context().get_session_name() if ray.is_initialized() else None
+    return ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
 
 
 def _pack(message: Any) -> bytes:

@@ -7,6 +7,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +19,14 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+# Ray has no option for either of these, so they are the only private names that are used. The
+# first is how a Ray that has been imported already learns of the variable above. The others start
+# servers: even with no dashboard and no usage reports, one asks three clouds' metadata addresses.
+_LOOPBACK = {"ray._private.ray_constants.ENABLE_RAY_CLUSTER": False}
+_NO_SERVERS = {
+    f"ray._private.node.Node.{name}": lambda *args, **kwargs: None
+    for name in ("start_api_server", "start_monitor")
 }
 _local: str | None = None  # The address of the Ray that this process started.
 
@@ -46,7 +55,7 @@ def start_ray(address: str | None = None, **options: Any) -> str:
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     options = {"logging_level": logging.ERROR} | options
     # Ray's own handler of SIGTERM would replace the caller's, and exit with the status 15.
-    with handlers_kept(), patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+    with handlers_kept(), _replacing(_LOOPBACK):
         if address != "local":
             _check_address(address)
             ray.init(address, **options)
@@ -57,13 +66,7 @@ def start_ray(address: str | None = None, **options: Any) -> str:
         # Ray asks a cloud's metadata server about any TPU that it finds, unless told of none.
         options["resources"] = {"TPU": 0} | options.get("resources", {})
         options = {"object_store_memory": 1 << 30, "_temp_dir": folder} | options
-        with (
-            patch.dict(os.environ, _PRIVATE),
-            # include_dashboard=False still starts that process, and it asks the metadata servers
-            # of three clouds even when usage reports are off. The monitor only serves autoscaling.
-            patch("ray._private.node.Node.start_api_server"),
-            patch("ray._private.node.Node.start_monitor"),
-        ):
+        with patch.dict(os.environ, _PRIVATE), _replacing(_NO_SERVERS):
             ray.init("local", include_dashboard=False, **options)
     _local = ray.get_runtime_context().gcs_address
     return _local
@@ -82,6 +85,27 @@ def check_room(options: Mapping[str, Any], count: int) -> None:
                 f"{there.get(name, 0):g}. Ask for less in options=, or join a cluster with "
                 "wb.start_ray(address)."
             )
+
+
+def gpu_count() -> float:
+    """How many GPUs the Ray has, in use or not."""
+    start_ray()
+    return _import_ray().cluster_resources().get("GPU", 0)
+
+
+def _replacing(names: Mapping[str, Any]) -> ExitStack:
+    """Patches, in a block. A Ray that lacks one of the names is not started."""
+    with ExitStack() as patches:
+        for name, value in names.items():
+            try:
+                patches.enter_context(patch(name, value))
+            except (AttributeError, ImportError):
+                raise RuntimeError(
+                    f"Ray {_import_ray().__version__} has no {name}, so workbench cannot keep it "
+                    "to this machine. Install an earlier version of Ray, or call "
+                    "ray.init() yourself first, with Ray's own defaults."
+                ) from None
+        return patches.pop_all()
 
 
 def _import_ray() -> Any:

@@ -10,8 +10,10 @@ from workbench.chat.interfaces import Generator
 from workbench.cluster.workers import RolloutWorkers
 from workbench.distributed import ranks
 from workbench.envs.base import EnvBase
+from workbench.envs.chat.env import chat_env
 from workbench.objectives.presets import Objective
 from workbench.runs import checkpoints, metrics, owned
+from workbench.runs.provenance import rows_digest
 from workbench.runs.run import Run, load_batch, save_batch
 from workbench.training.rollouts import Rollouts
 from workbench.training.trainer import GRPOTrainer
@@ -31,17 +33,31 @@ class WorkerRollouts(Rollouts):
         seed: int,
         resample: int,
     ) -> None:
+        self.workers = workers
         super().__init__(workers.env, policy, policy, seed, resample)
-        self.workers, self._restarts = workers, workers.restarts
+        self._restarts = {workers: workers.restarts}
         self.terms = {"max_staleness": max_staleness, "seed": seed}
         self._metrics: dict[str, Any] = {}
 
+    @property
+    def env(self) -> EnvBase:
+        return self.workers.env
+
+    @env.setter
+    def env(self, env: EnvBase) -> None:
+        if env is not self.workers.env:
+            raise ValueError(
+                "Each worker has built its own env, so this one would not be used. Write "
+                "trainer.workers = wb.RolloutWorkers(make_env, make_sampler) with the new env."
+            )
+
     def __call__(self, step: int) -> TensorDict:
         batch = super().__call__(step)
-        before, self._restarts = self._restarts, self.workers.restarts
+        before = self._restarts.get(self.workers, 0)
+        self._restarts = {self.workers: self.workers.restarts}
         self._metrics = {
             "staleness": metrics.staleness(batch, self.policy),
-            "restarts": self._restarts - before,
+            "restarts": self.workers.restarts - before,
             "seconds_in_worker": float(batch.pop("worker_seconds").max()),
         }
         return batch
@@ -89,26 +105,44 @@ class AsyncGRPOTrainer(GRPOTrainer):
                 "AsyncGRPOTrainer trains in one process. Start it without torchrun, or use "
                 "GRPOTrainer for a sharded model."
             )
-        self.workers = workers
-        self.max_staleness = as_count(max_staleness, "max_staleness", least=0)
+        self._first = workers, as_count(max_staleness, "max_staleness", least=0)
         if max_staleness and options.get("importance_cap") is None:
             options["importance_cap"] = 2.0
         super().__init__(policy, workers.env, objective, **options)
         self.callbacks.append(self._after_step)
         self._load_ahead()
 
+    @property
+    def workers(self) -> RolloutWorkers:
+        """Where the episodes come from. New workers with the same prompts go on from the last."""
+        return self.source.workers
+
+    @workers.setter
+    def workers(self, workers: RolloutWorkers) -> None:
+        old, new = chat_env(self.env), chat_env(workers.env)
+        if rows_digest([old.seed, *old.prompts]) == rows_digest([new.seed, *new.prompts]):
+            new.load_state_dict(old.state_dict())
+        self.source.workers = workers
+
+    @property
+    def max_staleness(self) -> int:
+        """The most steps by which a batch may lag. It may be changed between steps."""
+        return self.source.terms["max_staleness"]
+
+    @max_staleness.setter
+    def max_staleness(self, steps: int) -> None:
+        self.source.terms["max_staleness"] = as_count(steps, "max_staleness", least=0)
+        if steps and self.settings.importance_cap is None:
+            logger.warning(
+                "This trainer has no importance_cap, so it does not correct for stale batches. "
+                "Make it with importance_cap=2."
+            )
+
     def train(self, steps: int, progress: bool = True) -> Run:
         """As ``GRPOTrainer.train``. The workers stay, for more steps or another trainer."""
         run = super().train(steps, progress)
         self._save_ahead()
         return run
-
-    def step(self) -> dict[str, Any]:
-        """Take one step, with the present ``workers`` and ``max_staleness``."""
-        if self.source.workers is not self.workers:
-            self.source.workers, self.source.env = self.workers, self.workers.env
-        self.source.terms["max_staleness"] = self.max_staleness
-        return super().step()
 
     def describe(self) -> dict[str, Any]:
         own = {"workers": self.workers.count, "max_staleness": self.max_staleness}
@@ -122,7 +156,8 @@ class AsyncGRPOTrainer(GRPOTrainer):
         seed: int,
         resample: int,
     ) -> Rollouts:
-        return WorkerRollouts(self.workers, policy, self.max_staleness, seed, resample)
+        workers, max_staleness = self._first
+        return WorkerRollouts(workers, policy, max_staleness, seed, resample)
 
     def _after_step(self, run: Run) -> None:
         if len(run.metrics) % self.checkpoint_every == 0:

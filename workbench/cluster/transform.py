@@ -1,14 +1,17 @@
 """A transform that runs in a Ray actor, and stands in the graph like any other."""
 
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from workbench.chat.sources import HasPrompts
 from workbench.cluster.actor import START_SECONDS, Actor, as_timeout
+from workbench.cluster.start import gpu_count
 from workbench.envs.acting import Policy, Tempered, tokenizer_of
 from workbench.envs.base import EnvBase
 from workbench.envs.graph.schedule import Node
@@ -29,6 +32,11 @@ def _declared(name: str) -> Any:
 
 def _settings(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+
+
+def _holds_gpu_memory() -> bool:
+    allocated = getattr(torch.get_device_module(), "memory_allocated", None)
+    return allocated is not None and allocated() > 0
 
 
 class RayTransform(Transform):
@@ -71,6 +79,11 @@ class RayTransform(Transform):
         options = _RESTARTS | dict(options or {})
         actor = Actor(partial(_Served, make), "The transform's actor", options)
         facts = actor.result(actor.submit(_Served.describe, None), patience)
+        if "num_gpus" not in options and facts["on_gpu"] and gpu_count():
+            logging.getLogger("workbench").warning(
+                f"{facts['name']} has put its model on a GPU that its actor did not ask Ray for, "
+                "where others may be too. Pass options={'num_gpus': 1}, or 0 to share that GPU."
+            )
         # The graph adds up the terms that it knows by their class.
         self = object.__new__(_RayTerm if "weights" in facts else cls)
         vars(self).update({name: facts[name] for name in _TERM if name in facts})
@@ -186,6 +199,7 @@ class _Served:
             "name": repr(inner),
             "state": inner.state_dict(),
             "drifts": inner.inverse_drifts,
+            "on_gpu": _holds_gpu_memory(),
             "names": [held for held in Node(inner).resources if isinstance(held, str)],
         }
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,12 +15,14 @@ from tensordict import TensorDict
 from workbench._base.arguments import as_count
 from workbench.chat.interfaces import Bucket, Probe, Trainable
 from workbench.chat.policy import ChatPolicy
-from workbench.cluster.actor import START_SECONDS, Actor, ActorLostError, as_timeout
+from workbench.chat.sources import PromptList
+from workbench.cluster.actor import START_SECONDS, Actor, ActorLostError, as_timeout, with_gpus
 from workbench.cluster.start import check_room
 from workbench.cluster.worker import Worker, identity, pack
 from workbench.distributed import sync
 from workbench.envs.base import EnvBase
 from workbench.envs.chat.env import chat_env
+from workbench.envs.chat.mixed import MixedEnv
 from workbench.envs.seeding import derive
 
 logger = logging.getLogger("workbench")
@@ -81,7 +84,8 @@ class RolloutWorkers:
         make_sampler: Returns a ``TransformersWrapper`` or a ``vLLMWrapper`` of the policy's model,
             with no adapters. It gets the policy's weights, temperature and ``max_new_tokens``.
         count: How many workers.
-        options: Ray's options for each, such as ``{"num_gpus": 1}``.
+        options: Ray's options for each, such as ``{"num_gpus": 1}``. By default the workers are
+            spread over the GPUs that no other actor of this process has asked for.
         timeout: The most seconds to wait for a worker, after which it counts as dead.
         retries: How often one batch may have its worker replaced, before that is an error.
 
@@ -109,8 +113,11 @@ class RolloutWorkers:
         self.timeout, self.retries = as_timeout(timeout), as_count(retries, "retries", least=0)
         self.count, self.restarts = as_count(count, "count"), 0
         self.env = make_env()
-        chat_env(self.env)
-        self._make, self._options = partial(Worker, make_env, make_sampler), options or {}
+        _check_env(self.env)
+        self._make = partial(Worker, make_env, make_sampler)
+        self._options = with_gpus(options or {}, self.count)
+        self._identities: dict[int, dict[str, str]] = {}  # What each worker said when greeted.
+        self._agreed: dict[int, tuple[Any, Any]] = {}  # The prompts and format that matched that.
         check_room(self._options, self.count)
         self.pids: list[int | None] = [None] * self.count
         self._actors = [self._spawn(worker) for worker in range(self.count)]
@@ -175,6 +182,7 @@ class RolloutWorkers:
         if not self._actors:
             raise RuntimeError("These workers have been closed. Make new ones.")
         teams = max(1, min(self.count, as_count(max_staleness, "max_staleness", least=0)))
+        _check_env(self.env)
         base = chat_env(self.env)
         base.bind(policy)
         settings = policy.temperature, policy.max_new_tokens
@@ -241,6 +249,7 @@ class RolloutWorkers:
 
     def _spawn(self, worker: int) -> Actor:
         self.pids[worker] = None
+        self._agreed.pop(worker, None)
         actor = Actor(self._make, f"Rollout worker {worker}", self._options)
         actor.submit(Worker.hello)  # All workers load their models at once.
         return actor
@@ -249,13 +258,33 @@ class RolloutWorkers:
         if self.pids[worker] is None:
             actor = self._actors[worker]
             pid, theirs = actor.result(actor.submit(Worker.hello), max(self.timeout, START_SECONDS))
-            for what, digest in identity(self.env, self._policy.format).items():
-                if theirs[what] != digest:
-                    raise ValueError(
-                        f"Rollout worker {worker} and this process differ in their {what}. Seed "
-                        "any shuffling in make_env, and use the policy's tokenizer in make_sampler."
-                    )
-            self.pids[worker] = pid
+            self.pids[worker], self._identities[worker] = pid, theirs
+        ours = chat_env(self.env).prompts, self._policy.format  # Either may have been replaced.
+        if all(map(operator.is_, ours, self._agreed.get(worker, (None, None)))):
+            return
+        for what, digest in identity(self.env, self._policy.format).items():
+            if self._identities[worker][what] != digest:
+                raise ValueError(
+                    f"Rollout worker {worker} and this process differ in their {what}. Seed any "
+                    "shuffling in make_env, and use the policy's tokenizer in make_sampler. For "
+                    "other prompts, make new workers."
+                )
+        self._agreed[worker] = ours
+
+
+def _check_env(env: EnvBase) -> None:
+    """Workers are told only a position in a list of prompts, ahead of any rewards."""
+    source = chat_env(env).prompt_source
+    if isinstance(env, MixedEnv):
+        raise TypeError(
+            "RolloutWorkers cannot share out a MixedEnv, which has a position in each of its "
+            "envs. Train on it with GRPOTrainer, or give the workers one of its envs."
+        )
+    if not isinstance(source, PromptList) or hasattr(source, "observe"):
+        raise TypeError(
+            "RolloutWorkers cannot use a PromptSource: each worker would draw from its own copy, "
+            "which hears no rewards. Give the env a list of prompts, or train with GRPOTrainer."
+        )
 
 
 @contextmanager
