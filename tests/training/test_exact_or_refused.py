@@ -159,6 +159,11 @@ def logging_to(log, response, scale=1):
         (Judge("secret", []), Judge("rotated", []), "fn.api_key, transforms.0.fn.calls"),
         (partial(logging_to, []), partial(logging_to, []), None),
         (partial(logging_to, [], scale=1), partial(logging_to, [], scale=2), "fn.scale"),
+        (
+            partial(logging_to, []),
+            partial(logging_to, [], scale=2),
+            "changed: transforms.0.fn.scale.",
+        ),
         (letters, lambda response: 0.0, "fn.code"),
     ],
 )

@@ -5,6 +5,7 @@ import inspect
 import json
 import logging
 import platform
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -36,7 +37,7 @@ _LOOPS = ("format", "steps", "command")  # These are added to the config that a 
 _FREE = {
     *(*_LOOPS, "model", "versions", "device", "threads", "ranks", "path", "sampler"),
     *("token_budget", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best"),
-    *("workers", "max_staleness", "details", "trained_digest", "hardware"),
+    *("workers", "max_staleness", "details", "trained_digest", "hardware", "teacher"),
 }
 # Nor do these, among the settings of a model, its adapters, an env or a transform.
 _INCIDENTAL = {
@@ -57,6 +58,7 @@ _MEANING = {
     "data_digest": "other training data. Resume with the prompts that it was last trained on",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
+_ITEM = re.compile(r"\..*\.\d+[.#]")  # As in transforms.0.fn.log.7#
 _helpers: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -67,17 +69,11 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
     if "template_digest" in new:  # A trainer's record, to which each release may add.
         old, new = _UNRECORDED | old | old.get("details", {}), new | new["details"]
         keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
-        # A run of format 1 names its device, but does not say what that could do.
-        was = old.get("hardware", str(old["device"]).partition(":")[0])
-        if was not in (new["hardware"], new["hardware"].split()[0] * ("hardware" not in old)):
-            follow = [key for key in keys if _follows_hardware(key, old, new)]
-            changes = [f" {k} was {old[k]}, and is now {new[k]}." for k in follow if k in now]
-            moved = (
-                f"{path} was last trained on {was}, and goes on on {new['hardware']}, where "
-                "rounding and random numbers differ."
-                + "".join(change for change in changes if "_digest" not in change)
-            )
-            keys = [key for key in keys if key not in follow]
+        if moved := _change_of_hardware(old, new):
+            keys = [key for key in keys if not _follows_hardware(key, old, new)]
+        # An argument that the user's code has gained or lost. A list's items may be just a log.
+        ends = sorted(key for key in old.keys() ^ new.keys() if key.endswith("#"))
+        keys += [key for key in ends if "details" in old and not _ITEM.search(key)]
     else:
         keys = [key for key in new | old if key not in _LOOPS and old.get(key) != new.get(key)]
     # The run's own latest weights will do in place of its first, unless a reference needs those.
@@ -96,7 +92,7 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
             f"same settings, or start a new run from {path / 'model'}."
         )
     if moved:
-        logger.warning(moved)
+        logger.warning(f"{path} {moved}")
     if unsure:
         logger.warning(
             f"Since {path} was last trained, these have changed: "
@@ -109,6 +105,20 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
             "from this policy's, so these must be the starting adapters and not the trained ones."
         )
     return {key: saved[key] for key in START if key in saved}
+
+
+def _change_of_hardware(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """What to tell the user, if a run goes on on another kind of device."""
+    was, now = old.get("hardware"), new["hardware"]
+    if was is None:  # Format 1 names the device, but does not say what that could do.
+        was, now = (str(each.get("device")).partition(":")[0] for each in (old, new))
+    if was == now:
+        return None
+    changed = [key for key in ("importance_cap", "precision") if old.get(key) != new.get(key)]
+    return (
+        f"was last trained on {was}, and now on {now}, where rounding and random numbers differ."
+        + "".join(f" {key} was {old.get(key)}, and is now {new.get(key)}." for key in changed)
+    )
 
 
 def _follows_hardware(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
