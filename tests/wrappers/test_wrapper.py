@@ -230,13 +230,13 @@ def test_a_16_bit_checkpoint_loads_in_float32_and_one_with_holes_is_refused(tmp_
 
 
 @pytest.mark.parametrize(
-    ("cuda", "mps", "device", "autocast"),
-    [(True, True, "cuda", torch.bfloat16), (False, True, "mps", None), (False, False, "cpu", None)],
+    ("device", "autocast"), [("cuda", torch.bfloat16), ("mps", None), ("cpu", None)]
 )
-def test_the_best_device_and_precision_are_picked(monkeypatch, cuda, mps, device, autocast):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+def test_the_best_device_and_precision_are_picked(monkeypatch, device, autocast):
+    found = None if device == "cpu" else torch.device(device)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: found)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert loading.pick_device().type == device
     assert loading.pick_autocast(loading.pick_device()) == autocast
 

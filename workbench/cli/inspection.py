@@ -69,15 +69,21 @@ def _preview(rows: list[Any], model: str, system: str | None) -> None:
 
 
 def check(
-    model: Positional[str], inline_tools: bool = False, hardware: Hardware = Hardware()
+    model: Positional[str],
+    inline_tools: bool = False,
+    hardware: Hardware = Hardware(),
+    lora: int | None = None,
 ) -> int:
-    """Check that a model and its template can be trained correctly. Exits with 1 if not.
+    """Check that a model and its template can be trained correctly, and in how much memory.
+
+    It exits with 1 if training would be wrong.
 
     Args:
         model: A hub id or a folder.
         inline_tools: Write tool calls into the messages' text, for a template that has none.
+        lora: Plan for adapters of this rank instead of all weights.
     """
-    report = wb.check(hardware.load(model, inline_tools=inline_tools))
+    report = wb.check(hardware.load(model, inline_tools=inline_tools, lora=lora))
     print(report)
     return 0 if report.ok else 1
 

@@ -71,7 +71,7 @@ class Hardware:
     dtype: str | None = None
     """By default float32 weights, with bfloat16 arithmetic on a GPU."""
     token_budget: int | None = None
-    """Tokens in one pass through the model. Lower it to save memory."""
+    """Tokens in one pass through the model. By default it is planned from the free memory."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
 

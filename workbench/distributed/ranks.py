@@ -22,6 +22,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from workbench._base.devices import pick_device
+
 T = TypeVar("T")
 
 _calls: dict[str, Callable[..., Any]] = {}
@@ -40,6 +42,12 @@ def rank() -> int:
     return int(os.environ["RANK"]) if count() > 1 else 0
 
 
+def can_shard(device: torch.device) -> bool:
+    """Whether ranks can exchange a device's tensors. gloo serves only the CPU's well."""
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return device.type == "cpu" or backend != "gloo"
+
+
 @cache
 def group() -> Any:
     """Join the other ranks. This group carries messages; the default one carries the model."""
@@ -47,9 +55,11 @@ def group() -> Any:
         for name in {"lo", "lo0"}.intersection(name for _, name in socket.if_nameindex()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     if not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        device, backend = pick_device(), "gloo"
+        if can_shard(device) and device.type != "cpu":
+            torch.accelerator.set_device_index(device.index)
+            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+        dist.init_process_group(backend)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if dist.get_world_size() != count():
         raise RuntimeError(

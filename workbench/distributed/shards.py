@@ -27,7 +27,7 @@ class Shards:
     def __init__(self, policy: Trainable, device: str) -> None:
         from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-        if device not in ("cpu", "cuda"):
+        if not ranks.can_shard(torch.device(device)):
             raise ValueError(f"A model on {device} cannot be sharded. Load it with device='cpu'.")
         model = policy.model
         if any(isinstance(module, FSDPModule) for module in model.modules()):

@@ -72,12 +72,9 @@ class GRPO(Learner):
 
     def _backward(self, batch: TensorDict, sampled: TensorDict, is_first: bool) -> dict[str, float]:
         """One minibatch's gradient. The step's first also checks the log-probs that it trains."""
-        self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
+        credit = [] if self.credit is None else [values(batch, ("credit", "full"))]
         with self.auditing(is_first) as gaps:
-            if self.credit is None:
-                update = self.loss.backward(batch)
-            else:
-                update = self.loss.backward(batch, values(batch, ("credit", "full")))
+            update = self.new_gradients(lambda: self.loss.backward(batch, *credit))
             if is_first and "logprob_gap" not in update:  # No new episode was run.
                 update["logprob_gap"] = metrics.logprob_gap(sampled, self.policy)
         if gaps:

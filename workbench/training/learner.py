@@ -3,8 +3,9 @@
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +13,8 @@ from workbench.chat.interfaces import Scorer, Trainable
 from workbench.distributed import ranks
 from workbench.runs.metrics import Clock
 from workbench.training.settings import Settings
+
+T = TypeVar("T")
 
 
 class Learner(ABC):
@@ -41,6 +44,16 @@ class Learner(ABC):
         rate = self.lr * self.settings.lr_factor(self.steps + 1)
         self.optimizer.param_groups[0]["lr"] = rate
         return rate
+
+    def new_gradients(self, backward: Callable[[], T]) -> T:
+        """Replace the gradients with ``backward``'s, which is repeated if memory runs out."""
+
+        def attempt() -> T:
+            self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
+            return backward()
+
+        retrying = getattr(self.policy, "within_memory", None)  # A user's policy may have none.
+        return attempt() if retrying is None else retrying(attempt)
 
     def auditing(self, wanted: bool = True) -> AbstractContextManager[list[float]]:
         """A block around a backward pass, which yields its gaps from the model's own forward."""

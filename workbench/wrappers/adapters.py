@@ -65,6 +65,13 @@ def stored_config(name: str, hub: dict[str, Any]) -> dict[str, Any] | None:
     return None if file is None else json.loads(Path(file).read_text("utf-8"))
 
 
+def leaves_base_alone(config: dict[str, Any]) -> bool:
+    """Whether no weight of the base is trained or rewritten, so that 16 bits are enough for it."""
+    trains = config.get("modules_to_save") or config.get("trainable_token_indices")
+    starts_at_random = config.get("init_lora_weights") in (True, False, "gaussian")
+    return starts_at_random and not trains and config.get("bias") == "none"
+
+
 def load(base: Any, name: str, hub: dict[str, Any]) -> Any:
     """``base`` with stored adapters, ready to train. transformers gets some kinds of them wrong."""
     options = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "error"}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.chat.check import Finding, Status, check_format
-from workbench.wrappers import live
+from workbench.wrappers import live, memory
 from workbench.wrappers.transformers import TransformersWrapper
 
 
@@ -40,7 +40,7 @@ def check(model: TransformersWrapper | str | os.PathLike[str], **options: Any) -
         )
     findings = [*check_format(policy.format), check_vocabulary(policy)]
     try:
-        return Report([*findings, _path(policy), *_agreement(policy)])
+        return Report([*findings, _path(policy), *_agreement(policy), _memory(policy)])
     except (ValueError, FloatingPointError) as error:  # The model has changed since it was wrapped.
         return Report([*findings, Finding("log-probs", "fail", str(error))])
 
@@ -64,6 +64,15 @@ def _path(policy: TransformersWrapper) -> Finding:
         f"Not used: {policy.route.reason or 'path=padded'}. The padded path is exact, but slower."
     )
     return Finding("prefix tree", "note", detail)
+
+
+def _memory(policy: TransformersWrapper) -> Finding:
+    plan = copy.copy(policy).plan_memory()
+    try:
+        memory.refuse_training(plan, policy.model)
+    except MemoryError as error:
+        return Finding("memory", "note", str(error))
+    return Finding("memory", "ok", str(plan))
 
 
 @torch.inference_mode(False)

@@ -27,6 +27,10 @@ def from_logits(
     return torch.stack(scores, -1)
 
 
+def chunk_rows(vocabulary: int) -> int:
+    return max(64, _CHUNK // vocabulary)
+
+
 def chunked(
     head: Callable[[Tensor], Tensor],
     vocabulary: int,
@@ -41,7 +45,7 @@ def chunked(
     def score(part: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         return from_logits(head(part), rows, tokens, temperature, entropy)
 
-    size = max(64, _CHUNK // vocabulary)
+    size = chunk_rows(vocabulary)
     order = rows.argsort(stable=True)
     groups = order.split((rows // size).bincount().tolist())
     scores = [

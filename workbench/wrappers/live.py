@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from transformers import PreTrainedConfig
 
+from workbench._base.devices import fetch, uses_tf32
+
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OBSERVERS = ("torch.utils.", "transformers.utils.")  # Their hooks only count or record.
 _COMPARED = 64  # The most places at which `gap` holds whole distributions.
@@ -54,9 +56,11 @@ def has_backward_hooks(model: nn.Module) -> bool:
 
 
 def is_rounded(model: nn.Module) -> bool:
-    """Whether a pass through the model would now compute in 16 bits."""
+    """Whether a pass through the model would now compute in 16 bits, or in TF32."""
     weights = list(model.parameters())
-    return bool(_autocast(weights[0].device.type)) or any(w.element_size() < 4 for w in weights)
+    if _autocast(weights[0].device.type) or uses_tf32(weights[0].device):
+        return True
+    return any(weight.element_size() < 4 for weight in weights)
 
 
 def stamp(model: nn.Module, its_setup: int) -> object:
@@ -119,9 +123,10 @@ def _fingerprint(model: nn.Module) -> bytes:
     weights = [w for w in (*model.parameters(), *model.buffers()) if w.numel()]
     columns = cache(lambda width, device: torch.arange(1, width + 1, device=device).sin())
     with torch.autocast(weights[0].device.type, enabled=False):
-        rows = (w.reshape(-1, w.shape[-1:].numel()).float() for w in weights)
-        sums = [(w @ columns(w.shape[1], w.device)).cpu() for w in rows]
-    return torch.cat(sums).numpy().tobytes()
+        # In parts, as a float32 copy of a large 16-bit weight might not fit.
+        parts = (p for w in weights for p in w.reshape(-1, w.shape[-1:].numel()).split(2**14))
+        sums = [(p.float() @ columns(p.shape[1], p.device)).to(weights[0].device) for p in parts]
+    return fetch(torch.cat(sums)).numpy().tobytes()
 
 
 def _autocast(device: str) -> torch.dtype | None:

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
+from workbench._base.devices import has_bfloat16, pick_device
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import adapters
 from workbench.wrappers.base import refuse_encoder
@@ -18,21 +19,14 @@ from workbench.wrappers.base import refuse_encoder
 logger = logging.getLogger("workbench")
 
 
-def pick_device() -> torch.device:
-    """CUDA if there is one, then MPS, then the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-
-
 def pick_autocast(device: torch.device) -> torch.dtype | None:
     """bfloat16 on a GPU that has it. On most CPUs it is several times slower than float32."""
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return None
+    return torch.bfloat16 if has_bfloat16(device) else None
 
 
-def as_device(device: str | torch.device) -> torch.device:
+def as_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return pick_device()
     try:
         return torch.zeros(1, device=device).nonzero().device
     except (RuntimeError, AssertionError) as error:
@@ -49,8 +43,14 @@ def as_dtype(dtype: str | torch.dtype) -> torch.dtype:
     return found
 
 
-def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
-    """The model and the tokenizer for a hub id or a folder."""
+def load(
+    name: str | os.PathLike[str],
+    dtype: torch.dtype,
+    frozen: torch.dtype | None = None,
+    /,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """The model and the tokenizer for a hub id or a folder. ``frozen`` is for an adapter's base."""
     name = os.path.expanduser(name)
     if not Path(name).is_dir() and _is_path(name):
         raise FileNotFoundError(f"There is no model folder {name}. Give a folder or a hub id.")
@@ -66,6 +66,7 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, **options: Any) -> tu
         if adapter := adapters.stored_config(name, hub):
             base = adapter["base_model_name_or_path"] or "."
             options["revision"] = adapter.get("revision")
+            dtype = frozen if frozen and adapters.leaves_base_alone(adapter) else dtype
             if _is_path(base) and not Path(base, "config.json").is_file():
                 raise FileNotFoundError("There is no such model folder.")
         else:

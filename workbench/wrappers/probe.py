@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from workbench._base.devices import is_out_of_memory
 from workbench._native.tree import PrefixTree
 from workbench.chat.interfaces import Sampling
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import adapters, live
 from workbench.wrappers.padded import PaddedModel
 from workbench.wrappers.replies import Replies
+from workbench.wrappers.tree.attention import Inexact
 from workbench.wrappers.tree.decoding import TreeDecoder
 from workbench.wrappers.tree.model import TreeModel
 
@@ -51,10 +53,8 @@ def choose_route(model: nn.Module, path: str) -> Route:
         if path != "padded":
             try:
                 return _try_tree(model, insist=path == "tree")
-            except NotImplementedError as error:
-                reason = str(error)
-            except _FAILURES:
-                reason = "its attention cannot be replaced"
+            except _FAILURES as error:
+                reason = _reason(error)
             notice = f"{name} cannot use the prefix tree: {reason}."
             if path == "tree":
                 raise ValueError(f"{notice} Use path='auto'.")
@@ -64,12 +64,14 @@ def choose_route(model: nn.Module, path: str) -> Route:
             try:
                 _compare(model, partial(decode, rows=[0, 1]), padded.score)
             except _FAILURES as error:
+                if is_out_of_memory(error):
+                    raise
                 fault = error
                 continue
             if reason is not None:
                 logger.warning(f"{notice} Using the slower padded path.")
             return Route("padded", reason, cached=cached, viewed=viewed)
-    if not isinstance(fault, NotImplementedError):
+    if not isinstance(fault, Inexact):
         raise fault
     raise ValueError(
         f"{name} cannot be trained: {fault}. Its attention or a hook on it is not causal, or it "
@@ -77,22 +79,33 @@ def choose_route(model: nn.Module, path: str) -> Route:
     )
 
 
+def _reason(error: Exception) -> str:
+    """Why the tree failed. Running out of memory says nothing about the model, so it is raised."""
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, Inexact):
+        return str(error)
+    if isinstance(error, NotImplementedError):
+        return f"torch lacks a kernel for it on this device ({str(error).partition('.')[0]})"
+    return "its attention cannot be replaced"
+
+
 def _try_tree(model: nn.Module, insist: bool) -> Route:
     if getattr(causal_lm(model).config.get_text_config(), "attn_temperature_tuning", False):
-        raise NotImplementedError("it scales attention by a token's index, not by its position")
+        raise Inexact("it scales attention by a token's index, not by its position")
     # The tree runs the trunk and the head apart, so a hook around either would not see its input.
     trunk = causal_lm(model).get_decoder()
     around = [m for m in model.modules() if trunk in m.modules() and "_orig_mod" not in m._modules]
     hooked = live.is_hooked(*around)
     if hooked and not insist:
-        raise NotImplementedError("a hook or a forward of your own surrounds its layers")
+        raise Inexact("a hook or a forward of your own surrounds its layers")
     # The trial is short and has no backward pass, so it could miss what these two do.
     attention = ALL_ATTENTION_FUNCTIONS.get(trunk.config._attn_implementation)
     is_stock = attention is None or str(attention.__module__).startswith("transformers.")
     if not is_stock and not insist:
-        raise NotImplementedError("it has an attention function of your own")
+        raise Inexact("it has an attention function of your own")
     if live.has_backward_hooks(model) and not insist:
-        raise NotImplementedError("a backward hook would see the sum of several rows' gradients")
+        raise Inexact("a backward hook would see the sum of several rows' gradients")
     hooked = hooked or live.is_hooked(*causal_lm(model).get_output_embeddings().modules())
     linear_head = _inspect_branches(TreeModel(model)) and not hooked
     decoder = TreeDecoder(model, linear_head=linear_head, token_budget=64, cache_tokens=64)
@@ -117,7 +130,7 @@ def _inspect_branches(model: TreeModel) -> bool:
         hidden = model.hidden(tree, 0, len(tree))
         (influence,) = torch.autograd.grad(hidden[second[-1], 0], embedded[0])
     if influence[0, first[-1]].any():
-        raise NotImplementedError("its layers carry information from one branch to another")
+        raise Inexact("its layers carry information from one branch to another")
     loud = 30 * hidden[-2:]  # Large enough to show a soft cap.
     return torch.equal(model.logits(loud), model.model.get_output_embeddings()(loud))
 
@@ -134,13 +147,12 @@ def _compare(model: nn.Module, decode: _Decode, score: _Score) -> None:
         logits = live.plain_logits(model, row)[:-1].cpu()
         wanted.append(logits.float().log_softmax(-1).gather(1, row[1:, None])[mask[1:], 0])
         size = max(size, float(logits.nan_to_num(neginf=0.0).abs().max()))
-    exact = all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
-    tolerance = min(1e-3, 2e-5 + 1e-4 * size) if exact else 0.05 * (1 + size)
+    tolerance = 0.05 * (1 + size) if live.is_rounded(model) else min(1e-3, 2e-5 + 1e-4 * size)
     sampled = torch.cat([sample.log_probs for sample in samples])
     scored = score(rows, masks, 1.0, False)[0][:, 0].cpu()
     gap = float((torch.stack([sampled, scored]) - torch.cat(wanted)).abs().max())
     if not gap <= tolerance:
-        raise NotImplementedError(f"its log-probs are off a plain forward pass by {gap:.1g}")
+        raise Inexact(f"its log-probs are off a plain forward pass by {gap:.1g}")
 
 
 def _prompts(model: Any) -> list[Tensor]:

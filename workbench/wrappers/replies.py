@@ -5,6 +5,7 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
+from workbench._base.devices import fetch, send
 from workbench.chat.interfaces import Sample, Sampling
 
 _BLOCK = 256
@@ -21,13 +22,17 @@ class Replies:
         self.limits = limits
         self.stop_ids = stop_ids
         self.temperature = sampling.temperature
-        self.tokens: list[list[int]] = [[] for _ in limits]
-        self._scores: list[list[tuple[float, float]]] = [[] for _ in limits]
+        self.start_again()
         # In (0, 1], so that a token of probability 0 is never the first to reach the mark.
         shape = (len(limits), max(limits, default=0), 2)
         self._marks = (
             1 - torch.rand(shape, generator=sampling.generator) if self.temperature else None
         )
+
+    def start_again(self) -> None:
+        """Forget the tokens, but keep the random numbers, which will draw the same ones again."""
+        self.tokens: list[list[int]] = [[] for _ in self.limits]
+        self._scores: list[list[list[float]]] = [[] for _ in self.limits]
 
     def remaining(self, row: int) -> int:
         """How many more tokens this row may get; 0 once it has stopped."""
@@ -36,7 +41,7 @@ class Replies:
     def draw(self, rows: Sequence[int], logits: Tensor, sources: Tensor | None = None) -> None:
         """Add a token to each of ``rows``: the ``i``-th from ``logits[sources[i]]``.
 
-        ``logits`` is overwritten.
+        ``logits`` is overwritten. ``sources`` may have padding after its entries for the rows.
         """
         if sources is None:
             sources = torch.arange(len(rows), device=logits.device)
@@ -50,16 +55,18 @@ class Replies:
             tokens = scaled.argmax(-1)[sources]
         else:
             marks = self._marks[list(rows), [len(self.tokens[row]) for row in rows]]
-            tokens = _search(mass, sources, marks.to(mass.device))
+            marks = torch.cat([marks, marks.new_ones(len(sources) - len(rows), 2)])
+            tokens = _search(mass, sources, send(marks, mass.device))
         log_probs = scaled[sources, tokens] - total.log()[sources]
-        scores = torch.stack([log_probs, entropy[sources]], -1).cpu()
-        if scores.isnan().any():
+        # One wait for the device brings all three. A float32 holds any token id exactly.
+        drawn = fetch(torch.stack([tokens.float(), log_probs, entropy[sources]], -1))[: len(rows)]
+        if drawn.isnan().any():
             raise FloatingPointError(
                 "The model's logits are not finite, so there is nothing to sample from. If it was "
                 "being trained, lower the learning rate; if it runs in float16, use float32."
             )
-        for row, token, score in zip(rows, tokens.tolist(), scores.tolist(), strict=True):
-            self.tokens[row].append(token)
+        for row, (token, *score) in zip(rows, drawn.tolist(), strict=True):
+            self.tokens[row].append(int(token))
             self._scores[row].append(score)
 
     def samples(self) -> list[Sample]:

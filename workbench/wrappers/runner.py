@@ -1,23 +1,26 @@
 """Running a transformers model as it is now, by the fastest route that is exact for it."""
 
 import copy
+import gc
 import logging
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from workbench._base.arguments import as_count
+from workbench._base.devices import free_memory, is_asynchronous, is_out_of_memory, send
 from workbench.chat.interfaces import Sample, Sampling
 from workbench.chat.predictions import Measure
 from workbench.distributed import ranks
 from workbench.distributed.shards import Shards, check_same
-from workbench.wrappers import adapters, live, probe, threads
+from workbench.wrappers import adapters, live, memory, probe, threads
 from workbench.wrappers.base import Wrapper
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.replies import Replies
@@ -28,6 +31,7 @@ from workbench.wrappers.view import checkpoint_layers
 
 logger = logging.getLogger("workbench")
 
+T = TypeVar("T")
 MAX_TOKENS = 10**9
 
 
@@ -50,9 +54,9 @@ class Runner(Wrapper):
         super().__init__(model, tokenizer, seed, **options)
         if path not in ("auto", "tree", "padded"):
             raise ValueError(f"path must be 'auto', 'tree' or 'padded', not {path!r}.")
-        if token_budget is None:
-            token_budget = 1024 if next(model.parameters()).is_cpu else 8192
-        self.token_budget = as_count(token_budget, "token_budget", most=MAX_TOKENS)
+        usual = 8192 if is_asynchronous(next(model.parameters()).device) else 1024
+        budget = usual if token_budget is None else token_budget
+        self.token_budget = as_count(budget, "token_budget", most=MAX_TOKENS)
         self.cache_tokens = as_count(cache_tokens, "cache_tokens", most=sys.maxsize)
         threads.keep_to_quota()
         self.model = model
@@ -70,6 +74,8 @@ class Runner(Wrapper):
         self._asked_path, self._setup, self._follows = path, live.setup(model), True
         self.route = probe.choose_route(model, path)
         self._routes = {self._setup: self.route}
+        self._planned_budget = usual if token_budget is None else None
+        self.plan_memory()
 
     @property
     def path(self) -> str:
@@ -84,6 +90,32 @@ class Runner(Wrapper):
     def parameters(self) -> list[torch.nn.Parameter]:
         """The weights to train."""
         return [weight for weight in self.model.parameters() if weight.requires_grad]
+
+    def plan_memory(self) -> memory.Plan:
+        """What a step will take. Unless a budget was given, the sizes shrink until it fits."""
+        plan = self._plan()
+        if ranks.count() == 1:  # Ranks must agree on their sizes, whatever each has free.
+            with suppress(RuntimeError):  # A model that can give no gradient keeps its sizes.
+                plan = replace(plan, needs=memory.Needs.of(self.model, self.autocast))
+        if self.token_budget == self._planned_budget:
+            self._adopt(plan := plan.fitted())
+            self._planned_budget = plan.token_budget
+        return plan
+
+    def within_memory(self, work: Callable[[], T], *, sampling: bool = False) -> T:
+        """Call ``work``, and call it again with smaller passes each time that memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                # The other ranks would go on waiting for the pass that this one gave up.
+                if not is_out_of_memory(error) or self._shards or not self._follows:
+                    raise
+                less = self._plan().with_less(sampling)
+            # Outside the handler, as the error's traceback holds the activations.
+            self._sessions = dict.fromkeys(self._sessions)
+            gc.collect()
+            self._adopt(less)
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -180,6 +212,14 @@ class Runner(Wrapper):
             for start in range(0, len(parts), size)
         ]
 
+    def _plan(self) -> memory.Plan:
+        sizes = self.token_budget, self.cache_tokens, self.gradient_checkpointing
+        return memory.Plan(*sizes, self.device, free_memory(self.device))
+
+    def _adopt(self, plan: memory.Plan) -> None:
+        self.token_budget, self.cache_tokens = plan.token_budget, plan.cache_tokens
+        self.gradient_checkpointing = plan.gradient_checkpointing
+
     def _embeddings(self) -> Tensor:
         return self.model.get_input_embeddings().weight
 
@@ -214,6 +254,11 @@ class Runner(Wrapper):
         if self._shards:
             return self._sample_on_ranks(prompts, limits, sampling)
         replies = Replies(limits, self.format.stop_ids, sampling)
+        self.within_memory(partial(self._decode, prompts, replies, sampling), sampling=True)
+        return replies.samples()
+
+    def _decode(self, prompts: list[Tensor], replies: Replies, sampling: Sampling) -> None:
+        replies.start_again()
         with self._precision():
             if self.route.path == "tree":
                 self.tokens_computed += self._decoder(sampling).decode(prompts, replies)
@@ -222,10 +267,9 @@ class Runner(Wrapper):
                 decode = padded.decode if self.route.cached else padded.decode_uncached
                 budget = self.cache_tokens if self.route.cached else self.token_budget
                 lengths = [len(prompt) for prompt in prompts]
-                for rows in padded_batches(lengths, budget, limits, self.context_length):
+                for rows in padded_batches(lengths, budget, replies.limits, self.context_length):
                     rows = [row for row in rows if replies.remaining(row)]
                     self.tokens_computed += decode(prompts, replies, rows) if rows else 0
-        return replies.samples()
 
     @ranks.collective
     def _sample_on_ranks(
@@ -271,6 +315,18 @@ class Runner(Wrapper):
         entropy: bool,
         function: Measure | None = None,
     ) -> list[Tensor]:
+        work = partial(self._score_once, tokens, masks, temperature, entropy, function)
+        # With gradients, only the caller can try again, from before its backward pass.
+        return work() if torch.is_grad_enabled() else self.within_memory(work)
+
+    def _score_once(
+        self,
+        tokens: Sequence[Tensor],
+        masks: Sequence[Tensor],
+        temperature: float,
+        entropy: bool,
+        function: Measure | None,
+    ) -> list[Tensor]:
         training = threading.get_ident() in self._quick and torch.is_grad_enabled()
         if not training:  # `accumulating` has just looked.
             self._follow_model()
@@ -308,7 +364,7 @@ class Runner(Wrapper):
             self.tokens_computed += computed
             parts = scores.split([len(places[row]) for row, _ in cut])
             for (row, _), part in zip(cut, parts, strict=True):
-                out[row] = out[row].to(part).index_copy(0, places[row].to(part.device), part)
+                out[row] = out[row].to(part).index_copy(0, send(places[row], part.device), part)
         return out
 
     def _gap(self, fast: TreeModel | PaddedModel, opening: Tensor) -> float:

@@ -10,7 +10,7 @@ from workbench.chat import interfaces
 from workbench.chat.interfaces import Bucket, Probe, Trainable
 from workbench.distributed import ranks, sync
 from workbench.distributed.sync import causal_lm
-from workbench.wrappers import adapters, loading
+from workbench.wrappers import adapters, loading, memory
 from workbench.wrappers.runner import MAX_TOKENS, Runner
 
 
@@ -27,7 +27,8 @@ class TransformersWrapper(Runner):
         tokenizer: Its tokenizer, or a ``ChatFormat``.
         path: ``"tree"`` (raises if it would be wrong), ``"padded"``, or ``"auto"``.
         token_budget: Tokens in one pass through the model. It bounds the memory of training, and
-            changes no result. By default 1024 on a CPU and 8192 on a GPU.
+            changes no result. Without one, it is planned from the free memory, up to 1024 on a CPU
+            and 8192 on a GPU, and the plan may shrink the cache and turn checkpointing on.
         cache_tokens: Tokens in the KV cache. It bounds the memory of sampling.
         autocast: A dtype for mixed precision, or ``None``.
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
@@ -53,7 +54,8 @@ class TransformersWrapper(Runner):
             name: A hub id or a folder.
             device: By default CUDA, then MPS, then the CPU.
             dtype: By default the weights are float32, because 16 bits round small updates away,
-                and a GPU computes in bfloat16. A dtype given here is used for both.
+                and a GPU computes in bfloat16. There, the frozen base under adapters is held in
+                bfloat16 too. A dtype given here is used for everything.
             lora: Train only adapters: a rank (for every linear layer) or a ``peft.LoraConfig``.
             model_options: For ``AutoModelForCausalLM.from_pretrained``, such as ``revision``.
             **options: For the constructor.
@@ -61,14 +63,17 @@ class TransformersWrapper(Runner):
         lora = adapters.as_config(lora)
         if options.get("token_budget") is not None:  # A model can take minutes to load.
             as_count(options["token_budget"], "token_budget", most=MAX_TOKENS)
-        device = loading.pick_device() if device is None else loading.as_device(device)
-        if dtype is None:
-            options.setdefault("autocast", loading.pick_autocast(device))
+        device = loading.as_device(device)
+        frozen = None
+        if dtype is None and options.setdefault("autocast", loading.pick_autocast(device)):
+            frozen = loading.pick_autocast(device)
+            dtype = frozen if lora is not None and adapters.leaves_base_alone(vars(lora)) else None
         dtype = loading.as_dtype(dtype or torch.float32)
-        model, tokenizer = loading.load(name, dtype, **model_options or {})
+        model, tokenizer = loading.load(name, dtype, frozen, **model_options or {})
         if lora is not None:
             model = loading.with_lora(model, lora, options.get("seed"))
         adapters.note_base(model)
+        memory.refuse_loading(model, device)
         return cls(model.to(device), tokenizer, **options)
 
     def reference(self) -> Self:

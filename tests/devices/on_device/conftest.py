@@ -21,5 +21,5 @@ def card():
     capacity = simulation.card.capacity
     simulation.card.clear()
     yield simulation.card
-    simulation.card.capacity = capacity
+    simulation.card.capacity, simulation.card.is_hollow = capacity, False
     simulation.card.watchers.clear()

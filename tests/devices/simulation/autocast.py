@@ -3,8 +3,8 @@
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from tests.devices.simulation.hollow import replaced
 from tests.devices.simulation.operators import operator
 
 _KEY = torch._C.DispatchKey.AutocastPrivateUse1
@@ -33,5 +33,5 @@ def _run(op, lowered, *args, **kwargs):
         return tensor.to(dtype) if eligible and not tensor.is_cpu else tensor
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
-        args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+        args, kwargs = replaced(cast, (args, kwargs))
         return op(*args, **kwargs)

@@ -27,6 +27,7 @@ class Attention:
 class Card:
     mode: str = "cuda"
     capacity: int = 16 * 2**30
+    is_hollow: bool = False  # Whether large tensors are fake; see hollow.py.
     used: int = 0
     peak: int = 0
     # Each of these two counts by the line of the package that caused it.

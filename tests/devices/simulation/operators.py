@@ -2,12 +2,12 @@
 
 import weakref
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.devices.simulation import hollow
 from tests.devices.simulation.card import Attention, card
 
 aten = torch.ops.aten
@@ -46,33 +46,45 @@ def operator(name):
 def _run(op, *args, **kwargs):
     for watcher in card.watchers:
         watcher(op, args, kwargs)
-    leaves = tree_leaves((args, kwargs))
-    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-    _apply_rules(op, args, leaves, tensors.values())
+    tensors, twins = {}, {}
 
-    twins = {key: _on_host(tensor) for key, tensor in tensors.items()}
-    originals = {id(twins[key]): tensor for key, tensor in tensors.items()}
-    args, kwargs = tree_map_only(Tensor, lambda tensor: twins[id(tensor)], (args, kwargs))
+    def on_host(tensor):
+        if id(tensor) not in twins:
+            tensors[id(tensor)], twins[id(tensor)] = tensor, _on_host(tensor)
+        return twins[id(tensor)]
+
+    host_args, host_kwargs = hollow.replaced(on_host, (args, kwargs))
+    _apply_rules(op, args, kwargs, tensors.values())
     if "device" in kwargs:
-        kwargs["device"] = "cpu"
+        host_kwargs["device"] = "cpu"
+    tensor_places, is_random = _facts(op)
     # A Python number that stood for a tensor arrives as a number, and needs another overload.
-    declared = zip(op._schema.arguments, args, strict=False)
-    numbers = any(str(d.type) == "Tensor" and not isinstance(a, Tensor) for d, a in declared)
-    with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else nullcontext():
-        result = (op.overloadpacket if numbers else op)(*args, **kwargs)
+    numbers = any(not isinstance(args[at], Tensor) for at in tensor_places if at < len(args))
+    kernel = op.overloadpacket if numbers else op
+    if card.is_hollow and hollow.applies(tensors.values()):
+        kernel = partial(hollow.run, kernel)
+    with _own_generator() if is_random else nullcontext():
+        result = kernel(*host_args, **host_kwargs)
 
+    originals = {id(twins[key]): tensor for key, tensor in tensors.items()}
     for key, tensor in tensors.items():
         if tensor.shape != twins[key].shape:  # It was resized.
             _point_at(tensor, twins[key])
-    return tree_map_only(
-        Tensor, lambda out: originals[id(out)] if id(out) in originals else _on_card(out), result
+    return hollow.replaced(
+        lambda t: originals[id(t)] if id(t) in originals else _on_card(t), result
     )
 
 
-def _apply_rules(op, args, leaves, tensors):
+@cache
+def _facts(op):
+    places = [at for at, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor"]
+    return places, torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _apply_rules(op, args, kwargs, tensors):
     """Refuse what a real device would refuse, and count the times that the host would wait."""
     name = op.overloadpacket.__name__
-    if any(isinstance(leaf, torch.Generator) for leaf in leaves):
+    if kwargs.get("generator") is not None:
         raise RuntimeError(f"{op} on the device was given a generator of the CPU.")
     if card.mode == "t4" and name in _PRODUCTS and args[0].dtype == torch.bfloat16:
         raise RuntimeError("This card has no bfloat16 arithmetic.")

@@ -97,7 +97,8 @@ class Node:
 
 def _modes() -> tuple[Any, ...]:
     """Autograd's and autocast's modes. They belong to a thread, so they must be handed over."""
-    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+    devices = filter(torch.is_autocast_enabled, {"cpu", accelerator.type})
     casts = {device: torch.get_autocast_dtype(device) for device in devices}
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts
 

@@ -5,9 +5,9 @@ attends to its ancestors and itself. The model's own mask rule, such as a slidin
 applied to the depths, so each layer type keeps its meaning.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from workbench._base.devices import is_asynchronous, send
 from workbench._native import tree as native
-from workbench.wrappers.tree import chains
+from workbench.wrappers.tree import chains, tiles
 
 NAME = "workbench_tree"
+
+
+class Inexact(NotImplementedError):
+    """Says why a way of running a model would not give the model's own results."""
 
 
 class KVCache:
@@ -31,16 +36,17 @@ class KVCache:
         self._stores: dict[object, Tensor] = {}
 
     def write(self, name: object, start: int, values: Tensor) -> Tensor:
-        """Store ``values`` from slot ``start`` on, and return all slots up to their end."""
+        """Store ``values`` from slot ``start`` on, and return all slots."""
         stop = start + len(values)
         store = self._stores.get(name)
         if store is None or len(store) < stop:
-            grown = values.new_empty(max(self.capacity, stop, 2 * start), *values.shape[1:])
+            size = self.capacity if stop <= self.capacity else max(stop, 2 * start)
+            grown = values.new_empty(size, *values.shape[1:])
             if store is not None:
                 grown[:start] = store[:start]
             store = self._stores[name] = grown
         store[start:stop] = values
-        return store[:stop]
+        return store
 
     def read(self, name: object, slots: Tensor) -> Tensor:
         return self._stores[name].index_select(0, slots)
@@ -64,6 +70,19 @@ class TreePass:
         return self.tree.depths(self.start, self.stop)
 
     @cached_property
+    def is_tiled(self) -> bool:
+        """Whether this pass adds one token to each reply on an accelerator, in fixed shapes."""
+        if self.cache is None or not is_asynchronous(self.device):
+            return False
+        return bool(self.tree.parents(self.start, self.stop).max() < self.start)
+
+    @property
+    def rows(self) -> int:
+        """The nodes, and the padding after them."""
+        nodes = self.stop - self.start
+        return tiles.rounded(nodes) if self.is_tiled else nodes
+
+    @cached_property
     def paths(self) -> tuple[np.ndarray, np.ndarray]:
         return self.tree.paths(self.start, self.stop)
 
@@ -78,6 +97,7 @@ class TreePass:
         while start < self.stop:
             # Each block gathers its ancestors' keys again, so deep nodes go in larger blocks.
             size = min(max(64, int(self.depths[start - self.start]) // 2), 1024)
+            size = tiles.HEIGHT if self.is_tiled else size
             blocks.append(self.tree.block(start, min(start + size, self.stop)))
             start += size
         return blocks
@@ -101,7 +121,23 @@ class _TreeMask:
     @cached_property
     def blocks(self) -> tuple[Tensor, list[Tensor]]:
         """The slots of all blocks' keys, end to end, and each block's additive mask."""
-        biases, start, zero = [], 0, torch.zeros(1, 1, dtype=torch.long)
+        device, biases = self.run.device, []
+        # In any other dtype, each layer would make and keep a copy of its own.
+        is_mixed = torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if is_mixed else self.dtype
+        for visible in self._visible():
+            bias = torch.zeros(visible.shape, dtype=dtype, device=device)
+            biases.append(bias.masked_fill_(send(~visible, device), -torch.inf))
+        slots = torch.from_numpy(np.concatenate([keys for keys, _, _ in self.run.blocks]))
+        return send(slots, device), biases
+
+    @cached_property
+    def as_tiles(self) -> tiles.Tiles:
+        slots = [keys for keys, _, _ in self.run.blocks]
+        return tiles.Tiles(slots, list(self._visible()), self.run.rows, self.run.device)
+
+    def _visible(self) -> Iterator[Tensor]:
+        start, zero = 0, torch.zeros(1, 1, dtype=torch.long)
         for _, key_depths, on_path in self.run.blocks:
             visible = torch.from_numpy(on_path)
             if not self.sees_whole_path:
@@ -109,11 +145,8 @@ class _TreeMask:
                 visible = visible & self.rule(
                     zero, zero, depths, torch.from_numpy(key_depths)[None]
                 )
-            bias = torch.zeros(visible.shape, dtype=self.dtype).masked_fill_(~visible, -torch.inf)
-            biases.append(bias.to(self.run.device, non_blocking=True))
+            yield visible
             start += len(visible)
-        slots = torch.from_numpy(np.concatenate([keys for keys, _, _ in self.run.blocks]))
-        return slots.to(self.run.device, non_blocking=True), biases
 
 
 def _tree_mask(
@@ -126,7 +159,7 @@ def _tree_mask(
     **_: Any,
 ) -> _TreeMask:
     if use_vmap:
-        raise NotImplementedError("it adds an attention rule of its own")
+        raise Inexact("it adds an attention rule of its own")
     return _TreeMask(config.tree_pass, mask_function, local_size, dtype)
 
 
@@ -142,16 +175,19 @@ def _tree_attention(
 ) -> tuple[Tensor, None]:
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
-            raise NotImplementedError(f"its attention takes {name}")
+            raise Inexact(f"its attention takes {name}")
     run = attention_mask.run
     run.layers += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     softcap = softcap if run.soft_caps else None
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [nodes, heads, dim]
     if run.cache is not None:
-        key = run.cache.write((run.layers, "key"), run.start, key)
+        key = run.cache.write((run.layers, "key"), run.start, key.to(value.dtype))
         value = run.cache.write((run.layers, "value"), run.start, value)
 
+    attend = partial(_attend, scale=scale, softcap=softcap)
+    if run.is_tiled:
+        return attention_mask.as_tiles.attend(query, key, value, attend)[None], None
     ordinary = softcap is None and attention_mask.sees_whole_path and key.shape == value.shape
     if ordinary and run.kernel_threads:
         out = native.attend(
@@ -165,21 +201,25 @@ def _tree_attention(
     heights, widths = zip(*(bias.shape for bias in biases), strict=True)
     queries = query.split(heights)
     keys, values = (x.index_select(0, slots).split(widths) for x in (key, value))
-    blocks = zip(queries, keys, values, biases, strict=True)
-    return torch.cat([_attend(*block, scale, softcap) for block in blocks])[None], None
+    outs = [
+        attend(*(x.transpose(0, 1)[None] for x in block), bias)[0].transpose(0, 1)
+        for *block, bias in zip(queries, keys, values, biases, strict=True)
+    ]
+    return torch.cat(outs)[None], None
 
 
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    """Each is ``[batch, heads, nodes, dim]``. Only a CPU fuses a mask with grouped heads."""
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and (softcap is not None or is_asynchronous(query.device)):
+        key, value = (x.repeat_interleave(group, 1) for x in (key, value))
     if softcap is None:
-        out = F.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
-    else:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        scores = (query @ key.mT * (scale / softcap)).tanh() * softcap + bias
-        out = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    return out[0].transpose(0, 1)
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": key.shape[1] < query.shape[1]}
+        return F.scaled_dot_product_attention(query, key, value, bias, **options)
+    scores = (query @ key.mT * (scale / softcap)).tanh() * softcap + bias
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 AttentionInterface.register(NAME, _tree_attention)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from workbench._base.devices import is_asynchronous, send
 from workbench._native.tree import PrefixTree
 
 # Each chain gathers its ancestors' keys anew. Past this many a node, blocks need less memory.
@@ -37,7 +38,7 @@ class Chains:
             return None
         slots = np.concatenate([tree.paths(end - 1, end)[0] for end in start + query_edges[1:]])
         edges = (query_edges.astype(np.int32), np.cumsum([0, *lengths], dtype=np.int32))
-        a, b, c = (torch.from_numpy(x).to(device, non_blocking=True) for x in (slots, *edges))
+        a, b, c = (send(torch.from_numpy(x), device) for x in (slots, *edges))
         return cls(a, b, c, (int(np.diff(query_edges).max()), int(lengths.max())))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -54,7 +55,7 @@ class Chains:
 
 def serves(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
     half = dtype in (torch.bfloat16, torch.float16)
-    return device.type == "cuda" and half and kernel_agrees(device, dtype, dim)
+    return is_asynchronous(device) and half and kernel_agrees(device, dtype, dim)
 
 
 @cache

@@ -3,16 +3,25 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench._base.devices import is_asynchronous, send
 from workbench._native.tree import PrefixTree
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.threads import one_torch_thread
-from workbench.wrappers.tree import kernels
+from workbench.wrappers.tree import kernels, tiles
 from workbench.wrappers.tree.attention import KVCache
 from workbench.wrappers.tree.model import TreeModel, depth_first
 from workbench.wrappers.tree.shortcuts import Tape
+
+
+def most_rows(device: torch.device, cache_tokens: int) -> int:
+    """The most replies that are sampled at once."""
+    if not is_asynchronous(device):
+        return kernels.MAX_ROWS
+    return min(tiles.rounded(cache_tokens // 64), 512)
 
 
 class TreeDecoder:
@@ -46,7 +55,7 @@ class TreeDecoder:
             self._native = TreeModel(
                 model, linear_head=linear_head, kernel_threads=threads, tape=tape
             )
-        self._max_rows = kernels.MAX_ROWS if self._general.device.type == "cpu" else 512
+        self._max_rows = most_rows(self._general.device, cache_tokens)
         self._clear()
 
     def decode(self, prompts: Sequence[Tensor], replies: Replies) -> int:
@@ -83,16 +92,20 @@ class TreeDecoder:
                 self._clear()
             tips[waiting.popleft()] = int(self._tree.insert(prompt.numpy())[-1])
             promised += limit
-        self._cache.capacity = len(self._tree) + promised
+        needed = len(self._tree) + promised
+        room = max(needed, min(tiles.rounded(needed), self.cache_tokens))
+        self._cache.capacity = room + self._max_rows  # A pass may be padded.
 
     def _step(self, model: TreeModel, tips: dict[int, int], replies: Replies) -> None:
         while (start := self._computed) < len(self._tree):
             stop = min(start + self.token_budget, len(self._tree))
             self._cache.write("hidden", start, model.hidden(self._tree, start, stop, self._cache))
             self._computed = stop
-        nodes, sources = torch.tensor(list(tips.values())).unique(return_inverse=True)
-        hidden = self._cache.read("hidden", nodes.to(model.device))
-        replies.draw(list(tips), model.logits(hidden), sources.to(model.device))
+        places: Sequence[np.ndarray] = np.unique(list(tips.values()), return_inverse=True)
+        if is_asynchronous(model.device):
+            places = tuple(np.resize(each, tiles.rounded(len(tips))) for each in places)
+        nodes, sources = (send(torch.from_numpy(each), model.device) for each in places)
+        replies.draw(list(tips), model.logits(self._cache.read("hidden", nodes)), sources)
 
     def _clear(self) -> None:
         self._tree, self._cache = PrefixTree(), KVCache()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench._base.devices import send
 from workbench._native.tree import PrefixTree
 from workbench.chat.predictions import Predictions
 from workbench.distributed.sync import causal_lm
@@ -66,16 +67,19 @@ class TreeModel:
     def hidden(
         self, tree: PrefixTree, start: int, stop: int, cache: attention.KVCache | None = None
     ) -> Tensor:
-        """Final hidden states ``[stop - start, width]``. ``cache`` holds the earlier nodes."""
+        """The nodes' final hidden states, then any padding. ``cache`` holds the earlier nodes."""
         run = self._config.tree_pass = attention.TreePass(
             tree, start, stop, self.device, cache, self._soft_caps, self.kernel_threads
         )
         if self._tape is not None:
             self._tape.expect(tree, start, stop)
-        tokens = self._tensor(tree.tokens(start, stop))[None]
+        tokens, depths = (
+            self._tensor(np.resize(each, run.rows))[None]
+            for each in (tree.tokens(start, stop), run.depths)
+        )
         output = self._trunk(
             input_ids=tokens,
-            position_ids=self._tensor(run.depths)[None],
+            position_ids=depths,
             # Without a mask, transformers reads positions that start again as packed sequences.
             attention_mask=torch.ones_like(tokens),
             use_cache=False,
@@ -83,9 +87,7 @@ class TreeModel:
         )
         self._config.tree_pass, self._output_type = None, type(output)
         if run.layers < self._config.num_hidden_layers:
-            raise NotImplementedError(
-                "some of its layers mix tokens without the attention interface"
-            )
+            raise attention.Inexact("some of its layers mix tokens without the attention interface")
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -120,7 +122,7 @@ class TreeModel:
         """Scores of the masked tokens, row after row, and the number of nodes that it took."""
         (hidden, rows, _), computed = self.predict(tokens, masks, quick)
         targets = torch.cat([row[mask] for row, mask in zip(tokens, masks, strict=True)])
-        targets = targets.to(self.device)
+        targets = send(targets, self.device)
         layer = self.model.get_output_embeddings()
         if (
             self.linear_head
@@ -143,7 +145,7 @@ class TreeModel:
         return self.logits(self._opening[: len(tokens)])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return send(torch.from_numpy(array), self.device)
 
 
 def depth_first(tokens: Sequence[Tensor]) -> list[int]:
