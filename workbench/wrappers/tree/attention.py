@@ -202,7 +202,7 @@ def _tree_attention(
     queries = query.split(heights)
     keys, values = (x.index_select(0, slots).split(widths) for x in (key, value))
     outs = [
-        attend(*(x.transpose(0, 1)[None] for x in block), bias)[0].transpose(0, 1)
+        attend(*(x.transpose(0, 1)[None] for x in block), bias=bias)[0].transpose(0, 1)
         for *block, bias in zip(queries, keys, values, biases, strict=True)
     ]
     return torch.cat(outs)[None], None
