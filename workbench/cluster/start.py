@@ -112,7 +112,7 @@ def _import_ray() -> Any:
     try:
         import ray
     except ImportError:
-        raise ImportError("This needs Ray. In a clone, run: pip install '.[ray]'") from None
+        raise ImportError("This needs Ray. Run: pip install 'ray>=2.56,<2.62'") from None
     return ray
 
 

@@ -11,6 +11,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
 from typing import Any
@@ -152,7 +153,7 @@ class Workers:
                 raise WorkerError(f"Worker {i} raised an error:\n\n{failure}")
         return results
 
-    def _replies(self, interrupt: list[Callable[[], Any]]) -> dict[int, bytes]:
+    def _replies(self, interrupt: list[partial[Any]]) -> dict[int, bytes]:
         replies = {}
         while self._owing:
             if interrupt:  # No message is under way here, so it is safe to stop.

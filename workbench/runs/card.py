@@ -145,8 +145,8 @@ def _results(run: Run, step: int | None) -> str:
                 rows.append([f"Held-out {_code(name)}", _figure(first, name), _figure(own, name)])
     for name in ("reward", "teacher_kl", "loss"):
         if name != key and (curve := run.measured(name)):
-            ends = [_figure({name: curve.get(at)}, name) for at in (1, step or 0)]
-            rows.append([f"Training {_code(name)}, on one step's batch", *ends])
+            cells = [_figure({name: curve.get(at)}, name) for at in (1, step or 0)]
+            rows.append([f"Training {_code(name)}, on one step's batch", *cells])
             break
     if not rows:
         return "The run recorded none."

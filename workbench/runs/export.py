@@ -203,7 +203,7 @@ def _sample_as_the_run_did(model: Any, tokenizer: Any, config: Mapping[str, Any]
     ids = list(details.get("stop_ids", ()))
     for found in (old.eos_token_id, getattr(model.config.get_text_config(), "eos_token_id", None)):
         ids += [found] if isinstance(found, int) else found or []
-    options = {"template_args": card.template_args(config), "stop_ids": ids}
+    options: dict[str, Any] = {"template_args": card.template_args(config), "stop_ids": ids}
     format = ChatFormat(tokenizer, inline_tools=details.get("inline_tools", False), **options)
     first = [tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else []
     model.generation_config = GenerationConfig(

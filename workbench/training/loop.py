@@ -206,7 +206,8 @@ class Loop:
                 run.summary["before"] = self._evaluate()
                 on_first_rank(run.write)
                 bar.unpause()
-            starts = [each.on_start for each in self.callbacks if isinstance(each, _FollowsRuns)]
+            callbacks: list[object] = [*self.callbacks]
+            starts = [each.on_start for each in callbacks if isinstance(each, _FollowsRuns)]
             on_first_rank(self._call_back, starts)
             while len(run.metrics) < steps:
                 row, figures = self.step(), None

@@ -19,6 +19,7 @@ from workbench.training.loggers import Warnings
 from workbench.training.loop import Loop
 from workbench.training.settings import Settings
 from workbench.wrappers.check import check_vocabulary
+from workbench.wrappers.memory import refuse_training
 from workbench.wrappers.sharded import shard
 from workbench.wrappers.transformers import TransformersWrapper
 
@@ -72,6 +73,8 @@ class PolicyLoop(Loop):
             on_first_rank(folder.claim, out, resume, again)
         shard(policy)
         self.source, self.algorithm, self._warnings = source, make_algorithm(), Warnings()
+        if isinstance(policy, TransformersWrapper):  # Now that any reference has taken its share.
+            refuse_training(policy.plan_memory(), policy.model)
         start = {} if out is None else provenance.of_start(policy)
         super().__init__(
             source,

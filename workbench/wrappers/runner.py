@@ -1,28 +1,27 @@
 """Running a transformers model as it is now, by the fastest route that is exact for it."""
 
 import copy
-import gc
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
 
 from workbench._base.arguments import as_count
-from workbench._base.devices import free_memory, is_asynchronous, is_out_of_memory, send
-from workbench.chat.interfaces import Sample, Sampling
+from workbench._base.devices import is_asynchronous, send
+from workbench.chat.interfaces import Sample, Sampling, Trainable
 from workbench.chat.predictions import Measure
 from workbench.distributed import ranks
 from workbench.distributed.shards import Shards, check_same
-from workbench.wrappers import adapters, live, memory, probe, threads
+from workbench.wrappers import adapters, live, probe, threads
 from workbench.wrappers.base import Wrapper
 from workbench.wrappers.padded import PaddedModel, padded_batches
+from workbench.wrappers.planned import Planned
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.tree import kernels, shortcuts
 from workbench.wrappers.tree.decoding import TreeDecoder
@@ -31,11 +30,10 @@ from workbench.wrappers.view import checkpoint_layers
 
 logger = logging.getLogger("workbench")
 
-T = TypeVar("T")
 MAX_TOKENS = 10**9
 
 
-class Runner(Wrapper):
+class Runner(Wrapper, Planned):
     """The half of ``TransformersWrapper`` that samples and scores. It has the same arguments."""
 
     def __init__(
@@ -90,32 +88,6 @@ class Runner(Wrapper):
     def parameters(self) -> list[torch.nn.Parameter]:
         """The weights to train."""
         return [weight for weight in self.model.parameters() if weight.requires_grad]
-
-    def plan_memory(self) -> memory.Plan:
-        """What a step will take. Unless a budget was given, the sizes shrink until it fits."""
-        plan = self._plan()
-        if ranks.count() == 1:  # Ranks must agree on their sizes, whatever each has free.
-            with suppress(RuntimeError):  # A model that can give no gradient keeps its sizes.
-                plan = replace(plan, needs=memory.Needs.of(self.model, self.autocast))
-        if self.token_budget == self._planned_budget:
-            self._adopt(plan := plan.fitted())
-            self._planned_budget = plan.token_budget
-        return plan
-
-    def within_memory(self, work: Callable[[], T], *, sampling: bool = False) -> T:
-        """Call ``work``, and call it again with smaller passes each time that memory runs out."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                # The other ranks would go on waiting for the pass that this one gave up.
-                if not is_out_of_memory(error) or self._shards or not self._follows:
-                    raise
-                less = self._plan().with_less(sampling)
-            # Outside the handler, as the error's traceback holds the activations.
-            self._sessions = dict.fromkeys(self._sessions)
-            gc.collect()
-            self._adopt(less)
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -212,13 +184,10 @@ class Runner(Wrapper):
             for start in range(0, len(parts), size)
         ]
 
-    def _plan(self) -> memory.Plan:
-        sizes = self.token_budget, self.cache_tokens, self.gradient_checkpointing
-        return memory.Plan(*sizes, self.device, free_memory(self.device))
-
-    def _adopt(self, plan: memory.Plan) -> None:
-        self.token_budget, self.cache_tokens = plan.token_budget, plan.cache_tokens
-        self.gradient_checkpointing = plan.gradient_checkpointing
+    def _prepare_retry(self) -> bool:
+        self._sessions = dict.fromkeys(self._sessions)
+        # The other ranks would go on waiting for the pass that this one gave up.
+        return not self._shards and self._follows
 
     def _embeddings(self) -> Tensor:
         return self.model.get_input_embeddings().weight
@@ -242,7 +211,7 @@ class Runner(Wrapper):
 
     def _shard(self, device: str) -> None:
         self._follow_model()
-        self._shards = Shards(self, device)
+        self._shards = Shards(cast(Trainable, self), device)
         self._setup = live.setup(self.model)
 
     @torch.inference_mode(False)  # A cache that was made in that mode could not grow outside it.

@@ -185,7 +185,7 @@ def _tree_attention(
         key = run.cache.write((run.layers, "key"), run.start, key.to(value.dtype))
         value = run.cache.write((run.layers, "value"), run.start, value)
 
-    attend = partial(_attend, scale=scale, softcap=softcap)
+    attend: Callable[..., Tensor] = partial(_attend, scale=scale, softcap=softcap)
     if run.is_tiled:
         return attention_mask.as_tiles.attend(query, key, value, attend)[None], None
     ordinary = softcap is None and attention_mask.sees_whole_path and key.shape == value.shape
@@ -202,7 +202,7 @@ def _tree_attention(
     queries = query.split(heights)
     keys, values = (x.index_select(0, slots).split(widths) for x in (key, value))
     outs = [
-        attend(*(x.transpose(0, 1)[None] for x in block), bias=bias)[0].transpose(0, 1)
+        attend(*(x.transpose(0, 1)[None] for x in block), bias)[0].transpose(0, 1)
         for *block, bias in zip(queries, keys, values, biases, strict=True)
     ]
     return torch.cat(outs)[None], None
