@@ -3,7 +3,7 @@
 #
 # You will write a game, see a batch of its episodes as a tree, work out by hand which move deserves
 # the credit for a win, and watch a model find binary search from reward alone. It runs in about
-# ten minutes on two CPU cores.
+# five minutes on two CPU cores, and needs 5 GB of memory.
 
 # %%
 import os
