@@ -111,7 +111,8 @@ student.max_new_tokens = 1
 one_token = wb.ChatEnv([row], group_size=1, prompts_per_batch=1).rollout(policy=student)
 student.max_new_tokens = 4
 loss = wb.DistillLoss(student, teacher)(one_token).item()
-assert abs(loss - by_hand) < 0.05 * (1 + by_hand)  # A GPU would round to 16 bits.
+tolerance = 1e-3 if student.autocast is None else 0.1  # A GPU rounds to 16 bits.
+assert abs(loss - by_hand) < tolerance * (1 + by_hand)
 print(f"by hand {by_hand:.4f}, DistillLoss {loss:.4f}")
 
 # %% [markdown]

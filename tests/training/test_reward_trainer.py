@@ -128,6 +128,19 @@ def test_the_command_trains_and_resumes_as_the_trainer_does(base, tmp_path, monk
     assert f"{whole.summary['after']['accuracy']:.1%} of 10" in capsys.readouterr().out
 
 
+def test_the_manuals_file_makes_it_the_reward_of_workbench_train(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (trainer := make(base, out="fit")).train(1, progress=False)
+    code = 'import workbench as wb\nlearned = wb.RewardModel.from_pretrained("fit/model")'
+    (tmp_path / "mine.py").write_text(code)
+    (tmp_path / "data.jsonl").write_text('{"prompt": "question"}')
+    flags = "--reward mine.py:learned --steps 1 --prompts 1 --max-new-tokens 3 --out run"
+    assert main(["train", "data.jsonl", "--model", str(base), *flags.split()]) == 0
+    batch = wb.Run.load("run").rollout()
+    chats = [wb.History("question") + wb.Message("assistant", said) for said in batch["response"]]
+    torch.testing.assert_close(batch["reward"], trainer.model.score(chats))
+
+
 def test_bad_input_is_refused_before_the_first_step(base):
     for pairs, message in [
         ([], "nothing to train on"),
