@@ -1,1 +1,5 @@
 """HTML, plots and widgets."""
+
+import lazy_loader
+
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, ["colors"])
