@@ -7,11 +7,16 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_tokenizer
+from workbench.distributed import sync
+from workbench.wrappers.vllm.staging import Staging, load_skeleton
 
 CONTEXT = 512
 LONG = torch.arange(150) * 7 % 250 + 2  # More than a cache block, of 32 tokens or of 128.
@@ -25,6 +30,27 @@ def small_model(seed=0, family="llama", **settings):
 
 def small_policy(seed=0, **options):
     return wb.TransformersWrapper(small_model(seed), tiny_tokenizer(), **options)
+
+
+def save_multimodal(folder, **settings):
+    """A checkpoint like Qwen3.5's, of which ``AutoModelForCausalLM`` loads the text half."""
+    text = small_model(family="qwen3_5", **settings).config.to_dict()
+    vision = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=1, out_hidden_size=64)
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+
+
+def staged(folder):
+    """What a sync would write for an engine of this checkpoint, by name."""
+    policy = wb.TransformersWrapper.from_pretrained(folder, device="cpu")
+    skeleton, _ = load_skeleton(policy.model.config.name_or_path, None, {})
+    staging = Staging(skeleton, None)
+    staging.add(list(sync.weights(policy.model)), None)
+    (file,) = Path(staging.whole()).iterdir()
+    weights = load_file(file)
+    staging.discard()
+    return weights
 
 
 def reset(wrapper, policy):

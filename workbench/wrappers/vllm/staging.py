@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from workbench.distributed import sync
@@ -33,6 +34,10 @@ def load_skeleton(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[A
             f"The model {name!r} cannot be loaded: {brief(error)}\nGive the "
             "hub id or the folder of a causal language model. For LoRA, give its base, and sync."
         ) from error
+    if type(skeleton.config) is not type(config):
+        # This is the text half of a multimodal checkpoint. vLLM builds the whole, and maps names
+        # from the checkpoint's. transformers restores their prefix only for a model that it loaded.
+        skeleton._weight_conversions = get_model_conversion_mapping(skeleton, add_legacy=False)
     with suppress(OSError):  # It may have none.
         skeleton.generation_config = GenerationConfig.from_pretrained(name, **hub)
     return skeleton, tokenizer
