@@ -30,6 +30,7 @@ from workbench.wrappers import loading
 CASES = {
     "uneven": ("llama", dict(token_budget=40), dict(objective="dapo"), range(11)),
     "an idle rank": ("llama", {}, {}, [5]),
+    "an idle weight": ("llama", {}, {}, [5]),
     "padded": ("gpt2", dict(path="padded", token_budget=150), dict(objective="gspo"), range(7)),
     "scaled head": ("granite", dict(gradient_checkpointing=True), dict(entropy=0.1), range(3)),
     "experts": ("qwen3_moe", {}, dict(objective="dr_grpo"), [0, 1, 11]),
@@ -39,9 +40,22 @@ CASES = {
 SETTINGS = dict(kl=0.1, passes=2, minibatches=2, max_age=1, warmup=3, lr=1e-3, eval_every=2)
 
 
+class Sometimes(torch.nn.Module):
+    """Has a weight that a pass of one token leaves out, as it might an expert."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.bias = inner, torch.nn.Parameter(torch.zeros(32))
+
+    def forward(self, states):
+        return self.inner(states + self.bias if states.shape[-2] > 1 else states)
+
+
 def gradients(case):
     family, options, objective, moved = CASES[case]
     model = tiny_model(family)
+    if case == "an idle weight":
+        model.model.layers[0].mlp = Sometimes(model.model.layers[0].mlp)
     if case == "lora":
         model = loading.with_lora(model, 2, seed=0)
     policy = wb.TransformersWrapper(model, tiny_tokenizer(), max_new_tokens=8, seed=0, **options)
@@ -234,7 +248,7 @@ def test_two_ranks_give_the_samples_and_gradients_of_one_process(found, case):
         assert_close(got["gradients"], wanted["gradients"], rtol=1e-4, atol=1e-5)
     work = [rank[case]["work"] for rank in found]
     assert work[0] != work[1]
-    assert work == [wanted["work"], 1] if case == "an idle rank" else max(work) < wanted["work"]
+    assert work == [wanted["work"], 1] if "idle" in case else max(work) < wanted["work"]
 
 
 def test_each_rank_holds_half_of_the_policy_and_of_the_reference(found):

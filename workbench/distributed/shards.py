@@ -41,12 +41,17 @@ class Shards:
         precision = MixedPrecisionPolicy(policy.autocast, torch.float32, cast_forward_inputs=False)
         layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         units: list[Any] = [*reversed(layers), self._root]
+        # One rank may leave an expert idle, and must still send a gradient for it.
+        sends_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # From torch 2.13.
         for module in units:
+            if not sends_unused:
+                module.register_forward_hook(_use_every_weight)
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
             # The loss has the whole batch's divisor, so the ranks' gradients add up.
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
-        units[-1].set_reduce_scatter_unused_params(True)  # One rank may leave an expert idle.
+        if sends_unused:
+            units[-1].set_reduce_scatter_unused_params(True)
         for weight in model.parameters():
             ranks.register(weight)
 
@@ -121,6 +126,13 @@ class _Root(nn.Module):
 
     def forward(self, score: Callable[..., list[Tensor]], *args: Any) -> Tensor:
         return torch.cat(score(*args))
+
+
+def _use_every_weight(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """Add a zero that depends on each gathered weight, so that each gets a gradient."""
+    gathered = (w for w in module.parameters() if w.requires_grad and not hasattr(w, "full_tensor"))
+    zero = sum(weight.flatten()[:0].sum() for weight in gathered)
+    return output + zero if isinstance(output, Tensor) else (output[0] + zero, *output[1:])
 
 
 def _even_out(parts: list[list[int]]) -> list[list[int]]:
