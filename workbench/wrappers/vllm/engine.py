@@ -1,26 +1,29 @@
 """A vLLM engine in this process, and what it has in common with one at a URL."""
 
+import atexit
+import gc
 import logging
 import os
 import socket
 import threading
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from workbench._base import random_state
+from workbench._base import devices, random_state
 from workbench._base.interrupts import uninterrupted
 from workbench.distributed import ranks
 from workbench.wrappers import loading
-from workbench.wrappers.vllm import versions
+from workbench.wrappers.vllm import sizing, versions
 
 logger = logging.getLogger("workbench")
 
 Request = tuple[list[int], dict[str, Any]]  # A prompt, and fields of vLLM's SamplingParams.
+_PARTS = ("weights", "kv_cache")  # What vLLM wakes separately.
 
 
 class Completion(NamedTuple):
@@ -33,6 +36,10 @@ class Engine(Protocol):
     url: str | None
     dtype: torch.dtype | None
     context_length: int
+    has_neighbor: bool  # Whether a trainer takes turns with it on its device.
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """A block in which the engine does not go to sleep."""
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]: ...
 
@@ -45,13 +52,18 @@ class Engine(Protocol):
 
 
 class LocalEngine:
-    """``vllm.LLM``, with defaults that leave room for a trainer. ``options`` override them."""
+    """``vllm.LLM``, with defaults that leave room for a trainer. ``options`` override them.
+
+    Where vLLM can sleep, the engine holds its device's memory only while it is in use. Its weights
+    wait on the host meanwhile, since a request may come before the next sync.
+    """
 
     url: str | None = None
     dtype: torch.dtype | None
+    has_neighbor = True
     _running: ClassVar[dict[Any, Any]] = {}  # vLLM's state is global, so there is one at most.
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, skeleton: Any, /, **options: Any) -> None:
         if ranks.count() > 1:
             raise ValueError("Under torchrun, start `vllm serve` and pass its url.")
         if options.setdefault("logprobs_mode", "processed_logprobs") != "processed_logprobs":
@@ -82,25 +94,46 @@ class LocalEngine:
                 )
             self._on_cpu = current_platform.is_cpu()
             defaults: dict[str, Any] = {"max_model_len": -1, "use_tqdm_on_load": False}
+            defaults["language_model_only"] = True  # Prompts are token ids, so no image encoder.
+            self._device = torch.device(current_platform.device_type)
             if self._on_cpu:
                 # Samples share only whole blocks of their prompt, and 32 is the smallest.
                 defaults |= {"dtype": "float32", "block_size": 32, "enforce_eager": True}
-                defaults["kv_cache_memory_bytes"] = 1 << 30
             else:
-                dtype = loading.pick_autocast(torch.device("cuda")) or torch.float32
-                defaults |= {"dtype": dtype, "gpu_memory_utilization": 0.3}
+                defaults["dtype"] = loading.pick_autocast(self._device) or torch.float32
+                defaults["enable_sleep_mode"] = current_platform.is_sleep_mode_available()
+                torch.get_device_module(self._device).empty_cache()
+            room = sizing.Room.on(self._device)
+            defaults |= sizing.memory_options(skeleton, room, defaults | options)
             if (defaults | options).get("enforce_eager"):
                 defaults["compilation_config"] = {"mode": 0}
             self._running[self] = LLM(name, **defaults | options)
         config = self._llm.llm_engine.model_config
         self.dtype, self.context_length = config.dtype, config.max_model_len
         self._lock = threading.Lock()  # Transforms may call from several threads.
+        self._can_sleep = (defaults | options).get("enable_sleep_mode", False)
+        self._asleep: set[str] = set()
+        self._users = 0
+        if self._can_sleep:
+            atexit.register(self.close)  # Before vLLM's own handler frees what is asleep.
+        self._sleep_if_idle()  # So a trainer's plan sees the memory that its passes will have.
 
     @property
     def _llm(self) -> Any:
         if self not in self._running:
             raise RuntimeError("This vLLM engine has been closed, or replaced by a newer one.")
         return self._running[self]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock, uninterrupted(second_forces=False):
+                self._users -= 1
+                self._sleep_if_idle()
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         from vllm import SamplingParams
@@ -112,6 +145,7 @@ class LocalEngine:
         outputs = []
         # An engine that is cut off in mid-step stays broken, so Ctrl-C waits for the step to end.
         with self._lock, uninterrupted(second_forces=False) as waiting, eager():
+            self._wake(*_PARTS)  # Until all is awake, vLLM queues requests and never runs them.
             engine = self._llm.llm_engine
             try:
                 self._llm.enqueue(prompts, settings, use_tqdm=False)
@@ -127,6 +161,7 @@ class LocalEngine:
 
     def reload(self, folder: str) -> None:
         with self._lock, uninterrupted(second_forces=False):
+            self._wake("weights")  # Loading has the cache's room for its copies.
             self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
     def reset_cache(self) -> bool:
@@ -135,7 +170,32 @@ class LocalEngine:
 
     def close(self) -> None:
         if self in self._running:
+            with suppress(MemoryError):
+                self._wake(*_PARTS)  # Or vLLM would release the sleeping memory a second time.
             self._running.pop(self).llm_engine.engine_core.shutdown()
+            gc.collect()  # The next engine refuses to start while a tensor of this one is left.
+
+    def _sleep_if_idle(self) -> None:
+        is_idle = self in self._running and not self._users and "weights" not in self._asleep
+        if self._can_sleep and self.has_neighbor and is_idle:
+            self._llm.sleep(level=1)
+            self._asleep = set(_PARTS)
+
+    def _wake(self, *parts: str) -> None:
+        for part in filter(self._asleep.__contains__, parts):
+            # vLLM maps its memory itself, so it cannot use what torch has cached for the trainer.
+            torch.get_device_module(self._device).empty_cache()
+            try:
+                self._llm.wake_up(tags=[part])
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                raise MemoryError(
+                    f"vLLM cannot wake, as {self._device} has no room left for its {part}. Set a "
+                    "lower kv_cache_memory_bytes in engine_options, train with LoRA, or run `vllm "
+                    "serve` on another GPU and pass its url."
+                ) from error
+            self._asleep.remove(part)
 
 
 def _completion(output: Any) -> Completion:

@@ -4,7 +4,7 @@ import http.client
 import json
 import math
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from multiprocessing.pool import ThreadPool
 from time import sleep
 from typing import Any
@@ -18,6 +18,7 @@ from workbench.wrappers.vllm.engine import Completion, Request
 
 COMMAND = (
     "VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --host 127.0.0.1 --logprobs-mode processed_logprobs"
+    " (with CUDA_VISIBLE_DEVICES set to a GPU that the trainer does not use)"
 )
 _IN_FLIGHT = 256  # Each row is a request, with a seed of its own. The server batches them.
 
@@ -27,6 +28,7 @@ class ServerEngine:
 
     url: str | None
     dtype: torch.dtype | None
+    has_neighbor = False
 
     def __init__(self, url: str, *, timeout: float = 600.0, retries: int = 3) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -52,6 +54,9 @@ class ServerEngine:
         if info := self._call("/server_info?config_format=json", optional=True):
             name = info["vllm_config"]["model_config"]["dtype"]
             self.dtype = getattr(torch, name.removeprefix("torch."))
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         # These threads are daemons, so neither an error nor Ctrl-C waits for the other requests.

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -91,7 +92,7 @@ class vLLMWrapper(Wrapper):
         skeleton, tokenizer = load_skeleton(name, tokenizer, engine_options)
         engine: Engine
         if url is None:
-            engine = LocalEngine(name, **engine_options)
+            engine = LocalEngine(name, skeleton, **engine_options)
         else:
             engine = ServerEngine(url, timeout=timeout, retries=retries)
         try:
@@ -99,6 +100,10 @@ class vLLMWrapper(Wrapper):
         except BaseException:
             engine.close()
             raise
+
+    def session(self) -> AbstractContextManager[None]:
+        """Keep an engine in this process awake from one call to the next, as a rollout does."""
+        return self._engine.in_use()
 
     def _sample_checked(
         self, prompts: list[Tensor], limits: list[int], sampling: Sampling
@@ -141,10 +146,12 @@ class vLLMWrapper(Wrapper):
 
     def sync(self, source: Trainable) -> float:
         """Take on a policy's weights, LoRA merged, and its version. Returns the log-prob gap."""
-        try:
-            return sync.send_weights(source, self, self.bucket_bytes)
-        finally:
-            self._discard()
+        with self.session():
+            try:
+                return sync.send_weights(source, self, self.bucket_bytes)
+            finally:
+                self._engine.has_neighbor = True
+                self._discard()
 
     def load_weights(self, bucket: Bucket) -> None:
         """Half of ``sync``, for a trainer in another process: set aside a list of named tensors."""
@@ -159,6 +166,8 @@ class vLLMWrapper(Wrapper):
         Returns the largest difference from the trainer's log-probs. If that is too large, or any
         step fails, it raises, and nothing is sampled until a sync succeeds.
         """
+        # A trainer in another process does not take turns, so the engine keeps its memory.
+        self._engine.has_neighbor = False
         try:
             folder = (self._staging or Staging(self._skeleton, self.sync_folder)).whole()
             self._torn = True
@@ -201,7 +210,8 @@ class vLLMWrapper(Wrapper):
     def _complete(self, requests: Sequence[Request]) -> list[Any]:
         if self._torn:
             raise RuntimeError("The last sync failed, so the weights are in doubt. Sync again.")
-        completions = self._engine.complete(requests)
+        with self.session():
+            completions = self._engine.complete(requests)
         if self.url is not None and self._probe is not None:
             self._check(
                 self._probe,
