@@ -53,8 +53,7 @@ class Descent(Learner):
     def update(self, batch: Any) -> dict[str, Any]:
         rate = self.start_step()
         with self.clock("backward"), self.auditing():
-            self.optimizer.zero_grad(set_to_none=False)  # New memory costs page faults.
-            metrics = self._backward(batch)
+            metrics = self.new_gradients(lambda: self._backward(batch))
         with self.clock("optimizer"):
             norm = self.apply_gradients()
         self.finish_step()
