@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
@@ -80,8 +80,13 @@ def distill(
     run = train_and_save(trainer, steps)
     if not ranks.rank():
         first, last = (run.metrics[index]["teacher_kl"] for index in (0, -1))
-        print(f"\nKL to the teacher: {first:.3g} nats for each token at first, and {last:.3g} now.")
-        print(f"{run!r}\nModel  {out / 'model'}")
+        print(f"\nKL to the teacher  {first:.3g} at step 1, {last:.3g} at step {steps}")
+        before, after = run.summary["before"], run.summary["after"]
+        if before and after:
+            key = next(iter(after))
+            name, style = ("accuracy", ".1%") if key == "accuracy" else ("KL", ".3g")
+            print(f"Held-out {name:10}{before[key]:{style}} before, {after[key]:{style}} after")
+        print(f"Model              {out / 'model'}")
 
 
 def reward(
@@ -116,10 +121,10 @@ def reward(
     held_out = None if eval is None else columns.read(eval, wb.load_pairs)
     out = claim(out, Path(data).stem, resume)
     scorer = wb.RewardModel.from_pretrained(model, lora=lora, seed=settings.seed, **vars(hardware))
-    options = {"eval_pairs": held_out, "center": center, "out": out, "resume": resume}
+    options: dict[str, Any] = asdict(settings) | {"out": out, "resume": resume}
     with warnings.catch_warnings():  # The trainer reads the pairs again, and has nothing to add.
         warnings.filterwarnings("ignore", "The data: ")
-        trainer = wb.RewardTrainer(scorer, pairs, **options | asdict(settings))
+        trainer = wb.RewardTrainer(scorer, pairs, eval_pairs=held_out, center=center, **options)
     run = train_and_save(trainer, steps)
     if ranks.rank():
         return
