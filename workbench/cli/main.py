@@ -11,7 +11,15 @@ from typing import Any
 import tyro
 
 from workbench._base.terminal import without_escapes
-from workbench.cli import distillation, export, inspection, supervised, training, tutorials
+from workbench.cli import (
+    distillation,
+    export,
+    inspection,
+    selftest,
+    supervised,
+    training,
+    tutorials,
+)
 from workbench.cli.resuming import remembering
 
 
@@ -27,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "export": export.export,
         "data": inspection.data,
         "check": inspection.check,
+        "selftest": selftest.selftest,
         "tutorials": tutorials.tutorials,
     }
     for stream in (sys.stdout, sys.stderr):
