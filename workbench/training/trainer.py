@@ -138,12 +138,12 @@ class GRPOTrainer(PolicyLoop):
         return config | {"sampler": type(self.sampler).__name__} | provenance.of_env(self.env)
 
     def identify(self) -> dict[str, Any]:
-        config, base = super().identify(), chat_env(self.env)
+        config, base, held_out = super().identify(), chat_env(self.env), self.eval_prompts
         config["details"] |= provenance.settings_of(
             env=base, transforms=self.env.transforms, objective=self.objective, **self._choices
         )
         config["data_digest"] = provenance.rows_digest(base.prompts)
-        config["eval_digest"] = self.eval_prompts and provenance.rows_digest(self.eval_prompts)
+        config["eval_digest"] = None if held_out is None else provenance.rows_digest(held_out)
         return config
 
     def _accuracy(self) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@ import sqlite3
 import threading
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 
@@ -288,7 +289,8 @@ def test_a_run_that_a_game_stopped_keeps_its_steps_and_resumes_exactly(tmp_path)
             return super().reset(seed)
 
     def trainer(out, **options):
-        options |= dict(lr=1e-2, entropy=0.4, entropy_steps=4, credit="turn", eval_prompts=[0])
+        options |= dict(lr=1e-2, entropy=0.4, entropy_steps=4, credit="turn")
+        options["eval_prompts"] = np.arange(2)
         env = GameEnv(Fragile, 3, 2, max_turns=2)
         return wb.GRPOTrainer(tiny_policy(max_new_tokens=3), env, out=tmp_path / out, **options)
 
@@ -297,7 +299,7 @@ def test_a_run_that_a_game_stopped_keeps_its_steps_and_resumes_exactly(tmp_path)
     whole.train(4, progress=False)
     assert bonuses == pytest.approx([0.3, 0.2, 0.1, 0])
 
-    Fragile.made, Fragile.limit = count(), 1 + 2 * 6 + 3
+    Fragile.made, Fragile.limit = count(), 2 + 2 * 6 + 3
     with pytest.raises(RuntimeError, match="at its reset, raised AssertionError"):
         trainer("broken").train(4, progress=False)
     assert wb.Run.load(tmp_path / "broken").checkpoint_steps == [2]
