@@ -98,7 +98,7 @@ def reward(
     out: Path | None = None,
     eval: str | None = None,
     resume: bool = False,
-    settings: DataSettings = DataSettings(),  # noqa: B008 (It is frozen.)
+    settings: DataSettings = DataSettings(),
     columns: Columns = Columns(),
     hardware: Hardware = Hardware(),
 ) -> None:
