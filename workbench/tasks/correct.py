@@ -7,6 +7,9 @@ from typing import Any
 
 from workbench.chat.ragged import values
 from workbench.chat.rollouts import Episodes
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
+from workbench.envs.chat.env import chat_env
 from workbench.tasks import answers
 from workbench.tasks.numerals import plain_text
 from workbench.transforms import reward
@@ -122,13 +125,13 @@ def warn_of_unpayable_rows(rows: _Rows) -> bool:
     return bool(unpaid)
 
 
-def check_answers(env: Any) -> None:
+def check_answers(env: EnvBase) -> None:
     """Check the rows of an env whose reward function calls ``answers_match`` by itself."""
     for part in getattr(env, "envs", {"": env}).values():
         functions = (getattr(term, "fn", None) for term in getattr(part, "transforms", ()))
         codes = [fn.__code__ for fn in functions if fn and hasattr(fn, "__code__")]
         if any({"answers_match", "answer"} <= {*c.co_names, *c.co_varnames} for c in codes):
-            warn_of_unpayable_rows(part.prompts)
+            warn_of_unpayable_rows(chat_env(part).prompts)
 
 
 def _payable(row: Mapping[str, Any]) -> bool:
@@ -142,11 +145,11 @@ class CheckedReward(reward.Reward):
 
     _rows: object = None
 
-    def bind(self, env: Any, policy: Any) -> None:
+    def bind(self, env: EnvBase, policy: Policy | None) -> None:
         super().bind(env, policy)
-        if isinstance(self.fn, AnswerCheck) and env.prompts is not self._rows:
-            self.fn.read(env.prompts, getattr(env, "training_prompts", env.prompts))
-            self._rows = env.prompts
+        if isinstance(self.fn, AnswerCheck) and (rows := chat_env(env).prompts) is not self._rows:
+            self.fn.read(rows, getattr(env, "training_prompts", rows))
+            self._rows = rows
 
 
 # An env's saved state lists its transforms by class name, and runs hold this term as "Reward".

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDictBase
@@ -20,6 +20,9 @@ from workbench.chat.rollouts import episodes
 from workbench.envs.graph.transformed import TransformedEnv
 from workbench.tasks.correct import golds_of
 from workbench.transforms.kl import KLRewardTransform
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _Writer = Callable[[Mapping[str, Any]], str]
 _GOLD, _CUT_OFF = "the gold answer", "cut off"
@@ -60,7 +63,7 @@ class Probe:
 
 def probe_reward(
     env: TransformedEnv,
-    policy: Any = None,
+    policy: "ChatPolicy | PreTrainedTokenizerBase | None" = None,
     *,
     prompts: int = 32,
     form: str = "{}",
@@ -150,7 +153,7 @@ class _Script(ChatPolicy):
         return [row * 0.0 for row in tokens]
 
 
-def _format_of(policy: Any) -> ChatFormat:
+def _format_of(policy: "ChatPolicy | PreTrainedTokenizerBase | None") -> ChatFormat:
     if policy is not None:
         return policy.format if hasattr(policy, "format") else ChatFormat(policy)
     from transformers import ByT5Tokenizer  # It needs no files.

@@ -5,6 +5,8 @@ from typing import Any
 
 from workbench.chat.ragged import values
 from workbench.data.prompts import Row
+from workbench.envs.acting import Policy
+from workbench.envs.base import EnvBase
 from workbench.transforms.reward import EPISODE, Reward
 
 # Names that a function may ask for though the data has no such column, and what it then gets.
@@ -49,7 +51,7 @@ class TRLReward(Reward):
         self._takes_all, self.fn = True, self._adapted
         self._replaced: set[str] = set()
 
-    def bind(self, env: Any, policy: Any) -> None:
+    def bind(self, env: EnvBase, policy: Policy | None) -> None:
         if (rows := getattr(env, "prompts", ())) is not self._checked:
             self._replaced |= {name for row in rows for name in _as_given(row)}
             for name in self._replaced:
