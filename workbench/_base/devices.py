@@ -83,6 +83,6 @@ def most_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an error of its own for this, but MPS and the CPU have only their words."""
-    phrases = ("out of memory", "can't allocate memory", "Invalid buffer size")
+    """CUDA has an error of its own for this, but its libraries, MPS and CPUs have only words."""
+    phrases = ("out of memory", "_ALLOC_FAILED", "Invalid buffer size", "DefaultCPUAllocator")
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

@@ -71,6 +71,8 @@ def continued(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> d
         keys = [key for key in new if key in old and key not in _FREE and old[key] != new[key]]
         if moved := _change_of_hardware(old, new):
             keys = [key for key in keys if not _follows_hardware(key, old, new)]
+        if "model_digest" in keys and new.get("lora") and _is_rounded_base(old, new, path):
+            keys.remove("model_digest")
         # An argument that the user's code has gained or lost. A list's items may be just a log.
         ends = sorted(key for key in old.keys() ^ new.keys() if key.endswith("#"))
         keys += [key for key in ends if "details" in old and not _ITEM.search(key)]
@@ -119,6 +121,22 @@ def _change_of_hardware(old: Mapping[str, Any], new: Mapping[str, Any]) -> str |
         f"was last trained on {was}, and now on {now}, where rounding and random numbers differ."
         + "".join(f" {key} was {old.get(key)}, and is now {new.get(key)}." for key in changed)
     )
+
+
+def _is_rounded_base(old: Mapping[str, Any], new: Mapping[str, Any], path: Path) -> bool:
+    """Whether the base under adapters is the first one, with 16 bits either then or now."""
+    rounded = new["rounded_digest"]
+    if "rounded_digest" in old:
+        return old["rounded_digest"] == rounded in (old["model_digest"], new["model_digest"])
+    # Format 1 held every base in float32, and its digest cannot be made from 16 bits.
+    same = all(old.get(key) == new[key] for key in ("model", "precision"))
+    if taken := same and new["model_digest"] == rounded and new["device"] != "cpu":
+        logger.warning(
+            f"The base model is now held in bfloat16, so it cannot be checked against the one that "
+            f"{path} began with. To have it checked, load it with dtype='float32' and "
+            "autocast=torch.bfloat16."
+        )
+    return taken
 
 
 def _follows_hardware(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

@@ -72,9 +72,13 @@ class PolicyLoop(Loop):
             again = ", after loading the model again as it was at the start" * bool(policy.version)
             on_first_rank(folder.claim, out, resume, again)
         shard(policy)
+        if isinstance(policy, TransformersWrapper):  # A reference alone might be too much.
+            refuse_training(policy.plan_memory(), policy.model)
         self.source, self.algorithm, self._warnings = source, make_algorithm(), Warnings()
         if isinstance(policy, TransformersWrapper):  # Now that any reference has taken its share.
-            refuse_training(policy.plan_memory(), policy.model)
+            refuse_training(plan := policy.plan_memory(), policy.model)
+            if plan.is_cramped:
+                logger.warning(f"Memory is short, so steps will be slow. {plan}")
         start = {} if out is None else provenance.of_start(policy)
         super().__init__(
             source,

@@ -1,8 +1,10 @@
 """How much memory a step will take, and the sizes at which it fits."""
 
+import gc
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,13 +14,12 @@ from torch import Tensor, nn
 
 from workbench._base import devices
 from workbench.distributed.sync import causal_lm
-from workbench.wrappers import head, live
+from workbench.wrappers import head, trial
 from workbench.wrappers.tree.decoding import most_rows
 
 logger = logging.getLogger("workbench")
 
 _USED = 0.9  # Of the free memory. The rest is for fragmentation, and for prompts that rows share.
-_TRIAL = 13  # Tokens in the trial pass. No model has a width of 13, so their axis can be told.
 _SHORTEST = 64  # The smallest budget or cache that is worth trying.
 _LONG_ROW = 1024  # Below this budget, one row would often be more than a pass should hold.
 
@@ -38,34 +39,42 @@ class Needs:
     sampled_row: int = 0
 
     @classmethod
-    def of(cls, model: Any, autocast: torch.dtype | None) -> Self:
-        """Counts what a short pass saves, which holds for any architecture, adapter and dtype."""
+    def of(cls, model: Any, autocast: torch.dtype | None, is_padded: bool) -> Self:
+        """For the device of the embeddings, if the model is spread over several."""
         embeddings, config = model.get_input_embeddings().weight, model.config.get_text_config()
         device, (words, width) = embeddings.device, embeddings.shape
-        token, each_pass = _saved(model, device, autocast)
-        trained = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
-
-        layers, heads = (
-            getattr(config, f"num_{x}", 1) for x in ("hidden_layers", "attention_heads")
-        )
-        head_size = getattr(config, "head_dim", None) or width // heads
-        element = (autocast or embeddings.dtype).itemsize
-        keys = 2 * layers * head_size * element
-        cached = keys * (getattr(config, "num_key_value_heads", None) or heads)
-        # Tree attention gathers each key about three times, and on an accelerator for each head.
-        is_host = not devices.is_asynchronous(device)
-        token += 2 * cached if is_host else 3 * keys * heads - cached
+        own = [tensor for tensor in _tensors(model) if tensor.device == device]
+        trained = [weight.nbytes for weight in own if weight.requires_grad]
         trunk = causal_lm(model).get_decoder().modules()
         outputs = sum(layer.out_features for layer in trunk if type(layer) is nn.Linear)
+        element = (autocast or embeddings.dtype).itemsize
+        copies = sum(element * tensor.numel() for tensor in own if tensor.itemsize > element)
+        # If the trial fails, as it does when even that is too much, a usual model stands in.
+        token, each_pass = trial.saved(model, autocast, is_padded) or (
+            2 * element * outputs,
+            copies,
+        )
+
+        layers, heads = (
+            _count(config, f"num_{x}", 1) for x in ("hidden_layers", "attention_heads")
+        )
+        keys = 2 * layers * _count(config, "head_dim", width // heads) * element
+        cached = keys * _count(config, "num_key_value_heads", heads)
+        is_host = not devices.is_asynchronous(device)
+        if not is_padded:  # The tree gathers each key about three times; a GPU for each head.
+            token += 2 * cached if is_host else 3 * keys * heads - cached
+        # The padded path holds all of a pass's logits, and reads all of a batch's prompts at once.
+        chunk, logits = (0, 12 * words) if is_padded else (16 * head.chunk_rows(words) * words, 0)
+        checkpointed = layers * width * embeddings.element_size() + 2 * token // layers
         return cls(
-            held=psutil.Process().memory_info().rss if is_host else _size(model),
+            held=psutil.Process().memory_info().rss if is_host else sum(x.nbytes for x in own),
             optimizer=3 * sum(trained),
             each_pass=each_pass,
-            backward=16 * head.chunk_rows(words) * words + 2 * max(trained, default=0),
-            token=token,
-            checkpointed_token=layers * width * embeddings.element_size() + 2 * token // layers,
-            taped_token=8 * outputs if is_host and autocast is None else 0,
-            cached_token=cached + 4 * width,
+            backward=chunk + 2 * max(trained, default=0),
+            token=token + logits,
+            checkpointed_token=checkpointed + logits,
+            taped_token=8 * outputs if is_host and autocast is None and not is_padded else 0,
+            cached_token=cached + (token // layers // 2 if is_padded else 4 * width),
             sampled_row=16 * words,
         )
 
@@ -114,7 +123,16 @@ class Plan:
 
     @property
     def can_train(self) -> bool:
+        if self.least > devices.most_memory(self.device):
+            gc.collect()  # A trainer that has been dropped holds its optimiser until now.
         return self.least <= devices.most_memory(self.device)
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether the free memory has forced passes that are small enough to be slow."""
+        return (
+            self.token_budget < _LONG_ROW and self.needs.optimizer + 2 * self.training > self.free
+        )
 
     def fitted(self) -> Self:
         """The largest plan that fits, within this one's sizes; or else the smallest.
@@ -133,15 +151,11 @@ class Plan:
             plan = replace(plan, cache_tokens=plan.cache_tokens // 2)
         return plan
 
-    def with_less(self, sampling: bool) -> Self:
-        """The plan to try once memory has run out."""
+    def with_less(self, sampling: bool) -> Self | None:
+        """The plan to try once memory has run out, if there is a smaller one."""
         less = self._smaller_cache() if sampling else self._smaller_passes()
-        if less is None:
-            raise MemoryError(
-                f"{self.device} ran out of memory with one row in each pass. Use shorter prompts, "
-                "a lower max_new_tokens, LoRA or a smaller model, or end other programs on it."
-            )
-        logger.warning(f"{self.device} ran out of memory. Trying again {less._sizes()}.")
+        if less is not None:
+            logger.warning(f"{self.device} ran out of memory. Trying again {less._sizes()}.")
         return less
 
     def __str__(self) -> str:
@@ -173,12 +187,17 @@ class Plan:
 def refuse_training(plan: Plan, model: nn.Module) -> None:
     if not plan.can_train:
         needed, room = (plan.needs.held + x for x in (plan.least, devices.most_memory(plan.device)))
-        raise MemoryError(_too_large("Training", model, plan.device, needed, room))
+        raise MemoryError(
+            f"{_too_large('Training', model, plan.device, needed, room)}\nAll else on the device "
+            "takes from that room, such as a KL term's reference, a teacher or an earlier trainer."
+        )
 
 
 def refuse_loading(model: nn.Module, device: torch.device) -> None:
-    if devices.is_asynchronous(device) and _size(model) > (free := devices.free_memory(device)):
-        raise MemoryError(_too_large("Loading", model, device, _size(model), free))
+    # With a device_map or quantisation, weights may be there already.
+    size = sum(tensor.nbytes for tensor in _tensors(model) if tensor.device != device)
+    if devices.is_asynchronous(device) and size > (free := devices.free_memory(device)):
+        raise MemoryError(_too_large("Loading", model, device, size, free))
 
 
 def gib(size: float) -> str:
@@ -186,7 +205,7 @@ def gib(size: float) -> str:
 
 
 def _too_large(doing: str, model: nn.Module, device: torch.device, needed: int, room: int) -> str:
-    options = "".join(f"\n- {option}" for option in _options(model, device, _USED * room))
+    options = "".join(f"\n- {option}" for option in _options(model, device, max(_USED * room, 1)))
     return (
         f"{doing} this model needs at least {gib(needed)}, and {device} has {gib(room)} for it. "
         f"These would fit:{options}"
@@ -209,29 +228,13 @@ def _options(model: nn.Module, device: torch.device, room: float) -> Iterator[st
     yield f"A model of up to {room / 20 / 1e6:,.0f} million weights, all of them trained."
 
 
-def _size(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
 
 
-def _saved(model: nn.Module, device: torch.device, autocast: torch.dtype | None) -> tuple[int, int]:
-    """The bytes that autograd keeps for each token, and those that it keeps once for a pass."""
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    saved: dict[int, Tensor] = {}
-
-    def keep(tensor: Tensor) -> None:
-        if (address := tensor.untyped_storage().data_ptr()) not in weights:
-            saved[address] = tensor.detach()
-
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.random.fork_rng(devices=[]),
-        live.precision(device.type, autocast),
-        torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
-    ):
-        live.plain_logits(model, torch.arange(_TRIAL) % 2)
-    sizes = [
-        (_TRIAL in tensor.shape, tensor.untyped_storage().nbytes()) for tensor in saved.values()
-    ]
-    tokens = sum(size for grows, size in sizes if grows)
-    return tokens // _TRIAL, sum(size for _, size in sizes) - tokens
+def _count(config: Any, name: str, default: int) -> int:
+    """A size from a config, which may lack it or give one for each layer."""
+    with suppress(AttributeError, RuntimeError):
+        if isinstance(value := getattr(config, name), int) and value > 0:
+            return value
+    return default

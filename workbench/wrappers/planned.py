@@ -3,7 +3,7 @@
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,14 +12,18 @@ import torch
 from workbench._base.devices import free_memory, is_out_of_memory
 from workbench.distributed import ranks
 from workbench.wrappers.memory import Needs, Plan
+from workbench.wrappers.probe import Route
 
 T = TypeVar("T")
+
+_is_retrying = ContextVar("is_retrying", default=False)
 
 
 class Planned(ABC):
     """The part of ``TransformersWrapper`` that chooses its sizes, and shrinks them at need."""
 
     model: Any
+    route: Route
     autocast: torch.dtype | None
     token_budget: int
     cache_tokens: int
@@ -35,8 +39,7 @@ class Planned(ABC):
         plan = self._plan()
         if ranks.count() > 1:  # Ranks must agree on their sizes, whatever each has free.
             return plan
-        with suppress(RuntimeError):  # A model that can give no gradient keeps its sizes.
-            plan = replace(plan, needs=Needs.of(self.model, self.autocast))
+        plan = replace(plan, needs=Needs.of(self.model, self.autocast, self.route.path == "padded"))
         if self.token_budget == self._planned_budget:
             self._adopt(plan := plan.fitted())
             self._planned_budget = plan.token_budget
@@ -44,19 +47,37 @@ class Planned(ABC):
 
     def within_memory(self, work: Callable[[], T], *, sampling: bool = False) -> T:
         """Call ``work``, and call it again with smaller passes each time that memory runs out."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not (is_out_of_memory(error) and self._prepare_retry()):
-                    raise
-                less = self._plan().with_less(sampling)
-            gc.collect()  # Outside the handler, as the error's traceback holds the activations.
-            self._adopt(less)
+        # A teacher runs beside its student's activations, so it is the student that must give way.
+        if not self._may_retry() or (_is_retrying.get() and not sampling):
+            return work()
+        first, outer = None, _is_retrying.set(True)
+        try:
+            while True:
+                try:
+                    return work()
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._drop_caches()
+                    first = first or self._plan()
+                    if (less := self._plan().with_less(sampling)) is None:
+                        self._adopt(first)  # Smaller sizes did not help, and would only be slow.
+                        raise MemoryError(
+                            f"{self.device} ran out of memory with one row in each pass. Use "
+                            "shorter prompts, a lower max_new_tokens, LoRA or a smaller model, or "
+                            "end other programs on it."
+                        ) from error
+                gc.collect()  # Outside the handler, as the error's traceback holds the activations.
+                self._adopt(less)
+        finally:
+            _is_retrying.reset(outer)
 
     @abstractmethod
-    def _prepare_retry(self) -> bool:
-        """Drop what the failed attempt left behind. Returns whether another may be made."""
+    def _may_retry(self) -> bool: ...
+
+    @abstractmethod
+    def _drop_caches(self) -> None:
+        """Free what a failed attempt has left behind."""
 
     def _plan(self) -> Plan:
         sizes = self.token_budget, self.cache_tokens, self.gradient_checkpointing

@@ -73,7 +73,8 @@ class Runner(Wrapper, Planned):
         self.route = probe.choose_route(model, path)
         self._routes = {self._setup: self.route}
         self._planned_budget = usual if token_budget is None else None
-        self.plan_memory()
+        if token_budget is None:
+            self.plan_memory()
 
     @property
     def path(self) -> str:
@@ -184,8 +185,11 @@ class Runner(Wrapper, Planned):
             for start in range(0, len(parts), size)
         ]
 
-    def _prepare_retry(self) -> bool:
-        self._sessions = dict.fromkeys(self._sessions)
+    def _drop_caches(self) -> None:
+        if (thread := threading.get_ident()) in self._sessions:
+            self._sessions[thread] = None
+
+    def _may_retry(self) -> bool:
         # The other ranks would go on waiting for the pass that this one gave up.
         return not self._shards and self._follows
 

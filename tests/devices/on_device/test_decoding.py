@@ -32,6 +32,23 @@ def test_the_replies_are_those_of_the_cpu(family):
         torch.testing.assert_close(ours.log_probs, theirs.log_probs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("rows", "cache_tokens"), [(520, 32768), (20, 96)])
+def test_turns_in_a_session_are_the_cpus_when_rows_wait_and_the_cache_changes(rows, cache_tokens):
+    """The large cache grows, and the small one is emptied. Both admit rows midway."""
+
+    def talk(policy):
+        history, scores = prompts(rows), []
+        with policy.session():
+            for turn in range(3):
+                samples = policy.sample(history, [1 + (row + turn) % 3 for row in range(rows)])
+                history = [torch.cat([h, s.tokens]) for h, s in zip(history, samples, strict=True)]
+                scores += [sample.log_probs for sample in samples]
+        return torch.cat(history), torch.cat(scores)
+
+    found, wanted = talk(on_device(cache_tokens=cache_tokens)), talk(tiny_policy())
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
 def test_a_token_takes_one_wait_fused_attention_and_shapes_from_a_small_set(card):
     policy = on_device(autocast=torch.bfloat16 if card.mode == "cuda" else None)
     policy.sample(prompts(1), [1])  # The first call also tries the kernel for chains.

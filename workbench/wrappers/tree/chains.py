@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from workbench._base.devices import is_asynchronous, send
+from workbench._base.devices import is_asynchronous, is_out_of_memory, send
 from workbench._native.tree import PrefixTree
 
 # Each chain gathers its ancestors' keys anew. Past this many a node, blocks need less memory.
@@ -83,6 +83,8 @@ def kernel_agrees(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
             q, k, v = leaf.to(device, dtype).split([4, 2, 2], 1)
             out = chains.attend(q, k, v, dim**-0.5).float().cpu()
             slopes = [torch.autograd.grad(x.sum(), leaf)[0] for x in (out, wanted)]
-        except (RuntimeError, TypeError):  # An older GPU or torch, or an odd head size.
+        except (RuntimeError, TypeError) as error:  # An older GPU or torch, or an odd head size.
+            if is_out_of_memory(error):  # That is no answer, and must not be remembered as one.
+                raise
             return False
     return out.allclose(wanted, 0.05, 0.05) and slopes[0].allclose(slopes[1], 0.05, 0.1)
