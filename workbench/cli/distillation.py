@@ -1,16 +1,14 @@
-"""``workbench distill`` and ``workbench reward``."""
+"""``workbench distill``."""
 
-import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tyro.conf import Positional
 
 import workbench as wb
 from workbench.cli.options import DEFAULT_MODEL, Columns, Hardware, append_rewards, at_least
 from workbench.cli.resuming import claim, train_and_save
-from workbench.cli.supervised import DataSettings
 from workbench.training.settings import Settings
 
 
@@ -87,52 +85,3 @@ def distill(
             name, style = ("accuracy", ".1%") if key == "accuracy" else ("KL", ".3g")
             print(f"Held-out {name:10}{before[key]:{style}} before, {after[key]:{style}} after")
         print(f"Model              {out / 'model'}")
-
-
-def reward(
-    data: Positional[str],
-    model: str = DEFAULT_MODEL,
-    steps: int = 100,
-    center: float = 0.0,
-    lora: int | None = None,
-    out: Path | None = None,
-    eval: str | None = None,
-    resume: bool = False,
-    settings: DataSettings = DataSettings(),
-    columns: Columns = Columns(),
-    hardware: Hardware = Hardware(),
-) -> None:
-    """Train a reward model to score the chosen reply of each pair above the rejected one.
-
-    Args:
-        data: A file or a hub data set, with the columns 'chosen' and 'rejected'.
-        model: A hub id or a folder: a sequence classifier, or a language model to put a head on.
-        steps: The total number of steps, also on resume.
-        center: The weight of a term that keeps the scores around 0.
-        lora: Train the head and adapters of this rank instead of all weights.
-        out: The run's folder. By default a new one under runs/.
-        eval: Held-out pairs, for the accuracy before and after.
-        resume: Continue the run in --out. Its flags are remembered.
-    """
-    from workbench.distributed import ranks
-
-    settings.check(steps, lora, eval)
-    pairs = columns.read(data, wb.load_pairs)
-    held_out = None if eval is None else columns.read(eval, wb.load_pairs)
-    out = claim(out, Path(data).stem, resume)
-    scorer = wb.RewardModel.from_pretrained(model, lora=lora, seed=settings.seed, **vars(hardware))
-    options: dict[str, Any] = asdict(settings) | {"out": out, "resume": resume}
-    with warnings.catch_warnings():  # The trainer reads the pairs again, and has nothing to add.
-        warnings.filterwarnings("ignore", "The data: ")
-        trainer = wb.RewardTrainer(scorer, pairs, eval_pairs=held_out, center=center, **options)
-    run = train_and_save(trainer, steps)
-    if ranks.rank():
-        return
-    first, last = (run.metrics[index]["loss"] for index in (0, -1))
-    print(f"\nTraining loss   {first:.3g} at step 1, {last:.3g} at step {steps}")
-    if after := run.summary["after"]:
-        print(
-            f"Held-out pairs  {after['accuracy']:.1%} of {after['pairs']} ranked rightly "
-            f"(95% interval {after['low']:.1%} to {after['high']:.1%})"
-        )
-    print(f"Model           {out / 'model'}")

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "sft": supervised.sft,
         "dpo": supervised.dpo,
         "distill": distillation.distill,
-        "reward": distillation.reward,
+        "reward": supervised.reward,
         "eval": inspection.evaluate,
         "export": export.export,
         "data": inspection.data,

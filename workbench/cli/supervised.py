@@ -1,9 +1,8 @@
-"""``workbench sft`` and ``workbench dpo``."""
+"""``workbench sft``, ``dpo`` and ``reward``: the commands that train on a written data set."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,13 +74,13 @@ def sft(
         eval: Held-out data, for the loss before and after.
         resume: Continue the run in --out. Its flags are remembered.
     """
+
+    def make(rows: Any, held_out: Any, **options: Any) -> "wb.Loop":
+        policy = hardware.load(model, lora=lora, seed=settings.seed)
+        return wb.SFTTrainer(policy, rows, eval_rows=held_out, turns=turns, **options)
+
     settings.check(steps, lora, eval)
-    rows = columns.read(data, wb.load_conversations)
-    held_out = None if eval is None else columns.read(eval, wb.load_conversations)
-    out = claim(out, Path(data).stem, resume)
-    policy = hardware.load(model, lora=lora, seed=settings.seed)
-    make = partial(wb.SFTTrainer, policy, rows, eval_rows=held_out, turns=turns)
-    _run(make, steps, out=out, resume=resume, **asdict(settings))
+    _run(make, wb.load_conversations, data, eval, columns, steps, out, resume, settings)
 
 
 def dpo(
@@ -111,21 +110,68 @@ def dpo(
         eval: Held-out pairs, for the loss and the accuracy before and after.
         resume: Continue the run in --out. Its flags are remembered.
     """
+
+    def make(pairs: Any, held_out: Any, **options: Any) -> "wb.Loop":
+        policy = hardware.load(model, lora=lora, seed=settings.seed)
+        return wb.DPOTrainer(policy, pairs, beta, loss=loss, eval_pairs=held_out, **options)
+
     settings.check(steps, lora, eval)
-    pairs = columns.read(data, wb.load_pairs)
-    held_out = None if eval is None else columns.read(eval, wb.load_pairs)
-    out = claim(out, Path(data).stem, resume)
-    policy = hardware.load(model, lora=lora, seed=settings.seed)
-    make = partial(wb.DPOTrainer, policy, pairs, beta, loss=loss, eval_pairs=held_out)
-    _run(make, steps, out=out, resume=resume, **asdict(settings))
+    _run(make, wb.load_pairs, data, eval, columns, steps, out, resume, settings)
 
 
-def _run(make_trainer: Callable[..., "wb.Loop"], steps: int, **options: Any) -> None:
+def reward(
+    data: Positional[str],
+    model: str = DEFAULT_MODEL,
+    steps: int = 100,
+    center: float = 0.0,
+    lora: int | None = None,
+    out: Path | None = None,
+    eval: str | None = None,
+    resume: bool = False,
+    settings: DataSettings = DataSettings(),
+    columns: Columns = Columns(),
+    hardware: Hardware = Hardware(),
+) -> None:
+    """Train a reward model to score the chosen reply of each pair above the rejected one.
+
+    Args:
+        data: A file or a hub data set, with the columns 'chosen' and 'rejected'.
+        model: A hub id or a folder: a sequence classifier, or a language model to put a head on.
+        steps: The total number of steps, also on resume.
+        center: The weight of a term that keeps the scores around 0.
+        lora: Train the head and adapters of this rank instead of all weights.
+        out: The run's folder. By default a new one under runs/.
+        eval: Held-out pairs, for the accuracy before and after.
+        resume: Continue the run in --out. Its flags are remembered.
+    """
+
+    def make(pairs: Any, held_out: Any, **options: Any) -> "wb.Loop":
+        loading = vars(hardware) | {"lora": lora, "seed": settings.seed}
+        scorer = wb.RewardModel.from_pretrained(model, **loading)
+        return wb.RewardTrainer(scorer, pairs, eval_pairs=held_out, center=center, **options)
+
+    settings.check(steps, lora, eval)
+    _run(make, wb.load_pairs, data, eval, columns, steps, out, resume, settings)
+
+
+def _run(
+    make: Callable[..., "wb.Loop"],
+    load: Callable[..., list[Any]],
+    data: str,
+    eval: str | None,
+    columns: Columns,
+    steps: int,
+    out: Path | None,
+    resume: bool,
+    settings: DataSettings,
+) -> None:
     from workbench.distributed import ranks
 
+    rows, held_out = columns.read(data, load), None if eval is None else columns.read(eval, load)
+    out = claim(out, Path(data).stem, resume)
     with warnings.catch_warnings():  # The trainer reads the rows again, and has nothing to add.
         warnings.filterwarnings("ignore", "The data: ")
-        trainer = make_trainer(**options)
+        trainer = make(rows, held_out, out=out, resume=resume, **asdict(settings))
     run = train_and_save(trainer, steps)
     if ranks.rank():
         return
@@ -141,4 +187,9 @@ def _run(make_trainer: Callable[..., "wb.Loop"], steps: int, **options: Any) -> 
             f"Held-out pairs  {after['pair_accuracy']:.1%} of {after['rows']} moved the right way "
             f"(95% interval {after['pair_low']:.1%} to {after['pair_high']:.1%})"
         )
-    print(f"Model           {options['out'] / 'model'}")
+    if after and "accuracy" in after:
+        print(
+            f"Held-out pairs  {after['accuracy']:.1%} of {after['pairs']} ranked rightly "
+            f"(95% interval {after['low']:.1%} to {after['high']:.1%})"
+        )
+    print(f"Model           {out / 'model'}")
