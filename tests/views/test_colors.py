@@ -152,3 +152,28 @@ def test_bad_input_names_the_fix(models):
         wb.colors.change(foreign, models[0])
     with pytest.raises(ValueError, match="sampled with another tokenizer"):
         wb.show(make_env().rollout(policy=foreign), wb.colors.change(*models))
+
+
+def test_conversations_are_shown_with_the_tokens_that_sft_trains(models):
+    turns = [("user", "a"), ("assistant", "<b>"), ("user", "c"), ("assistant", "de")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    rows = wb.load_conversations([chat, {"prompt": "q", "answer": "7"}, chat])
+    page = soup(rows, "log_prob", policy=models[0], max_episodes=2)
+    assert "".join(s.text for s in page.select(".on")) == "<|im_end|>".join(["<b>", "de", "7", ""])
+    scores = [value for row in hovered(page, "log_prob") for value in row]
+    loss = wb.SFTLoss(models[0])(rows[:2]).item()
+    assert -sum(scores) / len(scores) == pytest.approx(loss, rel=1e-3)
+    assert all(t in page.text for t in ("3 conversations", "Conversation 1", "Showing 2 of 3"))
+
+
+def test_the_browser_gives_a_colour_of_the_users_own_a_named_button(models):
+    rollout = make_env().rollout(policy=models[0])
+    own = {"by_turn": wb.credit.by_turn, "change in log-prob": wb.colors.change(*models)}
+    for name, color in own.items():
+        bar, output = wb.browse(rollout, color, display=False).widget.children
+        buttons, opening = bar.children[-1], output.value
+        assert buttons.label == name and name in opening
+        buttons.value = "mask"
+        assert "context only" in output.value
+        buttons.label = name
+        assert output.value == opening

@@ -2,16 +2,17 @@
 
 import os
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from workbench.chat.ragged import has
 from workbench.runs.run import Run
+from workbench.views.colors import TokenValues
 from workbench.views.episodes import Color, flatten, members, read
 from workbench.views.page import View, escape, ipywidgets, page
-from workbench.views.tokens import token_view
+from workbench.views.tokens import Colouring, as_color, token_view
 from workbench.views.tree import show_tree
 
 _NEEDS = {
@@ -27,7 +28,7 @@ _NEEDS = {
 
 def browse(
     run: Run | TensorDictBase | str | os.PathLike[str],
-    color: Color | Literal["tree"] = "advantage",
+    color: Colouring = "advantage",
     *,
     step: int = -1,
     display: bool = True,
@@ -47,7 +48,10 @@ def browse(
         run = Run.load(run)
     steps = run.rollout_steps if isinstance(run, Run) else [1]
     if not steps:
-        raise ValueError("This run has no rollouts to browse. Train it for a step or more.")
+        raise ValueError(
+            "This run has no rollouts to browse. Train it for a step or more. A run on written "
+            "data keeps none: see its rows with wb.show(rows, policy=policy)."
+        )
     first = steps[step] if -len(steps) <= step < 0 else step
     if first not in steps:
         raise ValueError(f"There is no rollout for step {step}. Choose one of {steps}.")
@@ -63,7 +67,7 @@ def browse(
             control.options = labels
         control.index = place
 
-    def draw(color: Color | Literal["tree"]) -> View:
+    def draw(color: Color | TokenValues) -> View:
         batch = batch_at(steps[slider.index])
         groups = members(batch)
         offer(group, [_label(f"{name}", batch["reward"][rows]) for name, rows in groups.items()])
@@ -82,7 +86,7 @@ def browse(
             return
         busy.append(change)
         try:
-            output.value = draw(colors.options[colors.index]).html
+            output.value = draw(colors.value).html
         except (OSError, KeyError, ValueError) as error:  # A widget's errors reach no cell.
             output.value = page(f'<div class="fault">{escape(error)}</div>')
         finally:
@@ -98,9 +102,14 @@ def browse(
         options=steps, value=first, description="Step", continuous_update=False, style=snug["style"]
     )
     group, sample = (widgets.Dropdown(description=name, **snug) for name in ("Group", "Sample"))
-    opening = draw(color)
-    offered = [name for name, key in _NEEDS.items() if has(batch_at(first), (key, "full"))]
-    offered += [color] * (color not in offered)  # A column of the user's own.
+    opening = draw(color := as_color(color))
+    offered: list[Any] = [
+        name for name, key in _NEEDS.items() if has(batch_at(first), (key, "full"))
+    ]
+    if isinstance(color, TokenValues):
+        offered = [*zip(offered, offered, strict=True), (str(color.name), color)]
+    elif color not in offered:  # A column of the user's own.
+        offered.append(color)
     colors = widgets.ToggleButtons(options=offered, value=color, style={"button_width": "90px"})
     output = widgets.HTML(opening.html)
     controls = [slider, group, sample, colors]

@@ -17,7 +17,7 @@ from workbench.objectives.distillation import Direction, DistillLoss, Predictor
 __all__ = ["change", "implicit_reward", "teacher_kl"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TokenValues:
     """A number for each token, with a name and a scale, to pass as the ``color`` of ``wb.show``.
 
@@ -27,7 +27,7 @@ class TokenValues:
             stands for "not measured". A function from the episodes to such a list will also do.
         low: The value that gets the deepest orange. By default it follows the values shown.
         high: The value that gets the deepest blue. 0, or the end nearest to it, has no colour.
-        format: The ``ChatFormat`` that turns pairs into tokens.
+        format: The ``ChatFormat`` that turns written rows into tokens.
     """
 
     name: str

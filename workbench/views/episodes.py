@@ -20,7 +20,7 @@ Rgb = tuple[int, int, int]
 BLUE, ORANGE, PURPLE, GREEN = (59, 130, 246), (245, 130, 32), (168, 85, 247), (16, 185, 129)
 _NAMES = {"log_probs": "log_prob", "ref_log_probs": "reference"}
 _TO_RECORD = {
-    "log_prob": "pass policy= with the pairs",
+    "log_prob": "pass policy= with the rows",
     "entropy": "sample with a TransformersWrapper",
     "kl": "append a KLRewardTransform to the env",
     "teacher_kl": "train with DistillTrainer, or pass wb.colors.teacher_kl(policy, teacher)",
@@ -44,7 +44,7 @@ class Episode:
     answer: object
     messages: Sequence[Message]
     reasons: dict[str, str]
-    side: str = ""  # In a pair, "chosen" or "rejected".
+    side: str = ""  # In written data: "chosen" or "rejected" in a pair, and else "reply".
 
     @property
     def start(self) -> int:

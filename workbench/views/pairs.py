@@ -1,6 +1,6 @@
-"""Preference pairs as episodes, so that the token view can show them."""
+"""Preference pairs and SFT's conversations as episodes, so that the token view can show them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -10,10 +10,11 @@ from workbench.chat.format import ChatFormat
 from workbench.chat.interfaces import Scorer, Trainable
 from workbench.chat.ragged import column
 from workbench.objectives.preference import encode_pairs
+from workbench.objectives.sft import SFTLoss
 
 
 class _Encoder:
-    """All that encoding a pair asks of a policy."""
+    """All that encoding a row asks of a policy."""
 
     context_length = None
 
@@ -21,16 +22,22 @@ class _Encoder:
         self.format = format
 
 
-def as_episodes(pairs: Sequence[Any], format: ChatFormat, scorer: Scorer | None) -> TensorDict:
-    """A group for each pair, with the very tokens that DPO trains. ``scorer`` gives log-probs."""
-    encoded = encode_pairs(cast(Trainable, _Encoder(format)), pairs)
-    tokens = [row for pair in encoded for row in pair.tokens]
-    masks = [mask for pair in encoded for mask in pair.masks]
+def is_pair(row: Any) -> bool:
+    return isinstance(row, Mapping) and ("chosen" in row or "messages" not in row)
+
+
+def as_episodes(rows: Sequence[Any], format: ChatFormat, scorer: Scorer | None) -> TensorDict:
+    """A group for each row, with the very tokens that are trained. ``scorer`` gives log-probs."""
+    encoder, paired = cast(Trainable, _Encoder(format)), is_pair(rows[0])
+    encoded = encode_pairs(encoder, rows) if paired else SFTLoss(encoder).encode_each(rows)
+    tokens = [row for each in encoded for row in each.tokens]
+    masks = [mask for each in encoded for mask in each.masks]
     spans = [format.codec.decode(row.tolist()) for row in tokens]
     batch = TensorDict(batch_size=[size := len(tokens)])
-    batch["group"], batch["turns"] = torch.arange(size) // 2, torch.ones(size, dtype=torch.long)
+    batch["group"] = torch.tensor([i for i, each in enumerate(encoded) for _ in each.tokens])
+    batch["turns"] = torch.ones(size, dtype=torch.long)
     batch["reward"] = torch.full([size], torch.nan)
-    batch["pair_side"] = column(["chosen", "rejected"] * len(encoded))
+    batch["pair_side"] = column(["chosen", "rejected"] * len(rows) if paired else ["reply"] * size)
     batch["tokens", "full"], batch["masks", "full"] = column(tokens), column(masks)
     batch["text", "full"] = column(span.text for span in spans)
     batch["offsets", "full"] = column(torch.tensor(span.ends) for span in spans)

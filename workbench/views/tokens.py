@@ -1,7 +1,7 @@
 """The token view: conversations with a colour on every sampled token."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, groupby
 from typing import Any, cast
 
@@ -13,7 +13,9 @@ from workbench.chat.ragged import values
 from workbench.views.colors import TokenValues
 from workbench.views.episodes import Color, Episode, Scale, coloured, flatten, members, read
 from workbench.views.page import View, apart, bar, count, escape, visible
-from workbench.views.pairs import as_episodes
+from workbench.views.pairs import as_episodes, is_pair
+
+Colouring = Color | TokenValues | Sequence[Any] | Callable[..., Sequence[Any]]
 
 MAX_TOKENS = 20_000
 _PROMPT_LINES = 6
@@ -23,8 +25,8 @@ _AS_WRITTEN = "white-space:pre-wrap;font-family:monospace"
 
 
 def show(
-    rollout: TensorDictBase | Sequence[Mapping[str, Any]],
-    color: Color | TokenValues | Sequence[Any] | Callable[..., Sequence[Any]] = "mask",
+    rollout: TensorDictBase | Sequence[Any],
+    color: Colouring = "mask",
     *,
     policy: Trainable | None = None,
     max_episodes: int = 32,
@@ -36,13 +38,14 @@ def show(
     A group's prompt is shown once, above its samples. Hover over a token for its id and values.
 
     Args:
-        rollout: A ``ChatEnv`` rollout, its episodes, what a policy returns, or a list of pairs.
+        rollout: A ``ChatEnv`` rollout, its episodes, what a policy returns, or a list of pairs
+            or of conversations to imitate.
         color: What to colour the sampled tokens by: ``"mask"``, ``"log_prob"``, ``"advantage"``,
             ``"entropy"``, ``"kl"``, or the name of another ``(name, "full")`` of the episodes.
             Advantages are group z-scores unless the rollout has its own, and where it has credit
             for each token, ``"advantage"`` shows that. For other values, pass a ``TokenValues``,
             such as those of ``wb.colors``, or only its ``values``.
-        policy: For pairs, the policy that gives their tokens and log-probs. A colour from
+        policy: For a list, the policy that gives its tokens and log-probs. A colour from
             ``wb.colors`` needs none.
         max_episodes: The most episodes to show. The view says what it leaves out.
         max_tokens: The most tokens to show, over all episodes.
@@ -53,22 +56,23 @@ def show(
     """
     max_episodes = as_count(max_episodes, "max_episodes")
     max_tokens = as_count(max_tokens, "max_tokens")
-    if not isinstance(color, str | TokenValues):
-        color = TokenValues(getattr(color, "__name__", "value"), color)
+    color = as_color(color)
     if isinstance(rollout, list | tuple):
         format = getattr(policy, "format", None) or (
             color.format if isinstance(color, TokenValues) else None
         )
         if format is None or not rollout:
             raise TypeError(
-                "Pass what env.rollout(policy=policy) returns, or one or more pairs with policy=, "
-                "whose tokenizer and template turn them into tokens."
+                "Pass what env.rollout(policy=policy) returns, or one or more pairs or "
+                "conversations with policy=, whose tokenizer and template turn them into tokens."
             )
-        # Models score only the pairs that are shown. A list of values has rows for all of them.
+        # Models score only the rows that are shown. A list of values has rows for all of them.
         is_list = isinstance(color, TokenValues) and not callable(color.values)
-        pairs = rollout if is_list else rollout[: -(-max_episodes // 2)]
-        batch = flatten(as_episodes(pairs, format, policy))
-        order, title = list(range(2 * len(rollout))), count(len(rollout), "pair")
+        each, noun = (2, "pair") if is_pair(rollout[0]) else (1, "conversation")
+        rows = rollout if is_list else rollout[: -(-max_episodes // each)]
+        batch = flatten(as_episodes(rows, format, policy))
+        order = list(range(len(batch) + each * (len(rollout) - len(rows))))
+        title = count(len(rollout), noun)
     else:
         batch = flatten(cast(TensorDictBase, rollout))
         groups = members(batch)
@@ -81,6 +85,12 @@ def show(
     if display:
         view.display()
     return view
+
+
+def as_color(color: Colouring) -> Color | TokenValues:
+    if isinstance(color, str | TokenValues):
+        return color
+    return TokenValues(getattr(color, "__name__", "value"), color)
 
 
 def token_view(
@@ -257,8 +267,8 @@ def _left_out(tokens: int) -> str:
 def _group_facts(episode: Episode) -> list[str]:
     answer = " ".join(str(episode.answer).split())
     short = answer if len(answer) <= 60 else "…" + answer[-60:]
-    name = f"{'Pair' if episode.side else 'Group'} {episode.group}"
-    return [name] + [f"answer: {short}"] * (episode.answer is not None)
+    kind = {"": "Group", "reply": "Conversation"}.get(episode.side, "Pair")
+    return [f"{kind} {episode.group}"] + [f"answer: {short}"] * (episode.answer is not None)
 
 
 def _facts(episode: Episode, color: Color) -> list[str]:
