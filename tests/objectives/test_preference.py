@@ -8,6 +8,7 @@ import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from workbench.objectives import preference
 from workbench.objectives.preference import DPOLoss
+from workbench.wrappers import loading
 
 ASKED = [
     {"role": "user", "content": "Hi"},
@@ -143,3 +144,16 @@ def test_sft_equals_trls(tmp_path):
     rows = [row["prompt"] + row["completion"] for row in data]
     assert wb.SFTLoss(policy, turns="last").backward(rows)["loss"] == pytest.approx(loss, 1e-5)
     assert_close(gradient(policy.model), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_reference_that_would_move_with_the_policy_or_cannot_score_is_refused():
+    model = tiny_model()
+    twin = wb.TransformersWrapper(model, tiny_tokenizer())
+    for trained in (lambda: model, lambda: loading.with_lora(model, 2, seed=0)):
+        policy = wb.TransformersWrapper(trained(), tiny_tokenizer())
+        with pytest.raises(ValueError, match="stand still"):
+            DPOLoss(policy, twin)
+        assert DPOLoss(policy, policy.reference())(PAIRS).item() == pytest.approx(0.693, abs=1e-3)
+    for reference in (None, "a/name", model):
+        with pytest.raises(TypeError, match=r"must be policy\.reference"):
+            DPOLoss(policy, reference)

@@ -124,6 +124,20 @@ def test_two_ranks_train_and_resume_as_one_process_does(tmp_path):
         assert untimed(sharded) == untimed(wb.Run.load(tmp_path / f"{kind}-{lora}-whole"))
 
 
+def test_a_name_or_a_bare_model_in_place_of_the_policy_is_refused():
+    for policy in ("a/name", tiny_model()):
+        for kind in ("sft", "dpo"):
+            with pytest.raises(TypeError, match=r"TransformersWrapper\.from_pretrained"):
+                make(kind, policy=policy)
+        with pytest.raises(TypeError, match=r"policy's .*TransformersWrapper\.from_pretrained"):
+            wb.DistillTrainer(policy, wb.ChatEnv(["a"]), make("sft").policy)
+
+
+def test_a_fault_in_loading_the_held_out_data_is_said_to_be_there():
+    with pytest.raises(ValueError, match=r"held-out data.*empty"):
+        make("dpo", eval_pairs=[])
+
+
 if __name__ == "__main__":
     for kind, lora in SHARDED:
         out = Path(sys.argv[1], f"{kind}-{lora}")

@@ -194,3 +194,12 @@ def test_a_function_that_promises_reasons_must_give_them():
     env = wb.ChatEnv(ROWS, 1, 1).append_transform(wb.Reward(lambda: 1.0, reasons=True))
     with pytest.raises(wb.TransformError, match=r"must return \(score, reason\)"):
         env.rollout(policy=tiny_policy())
+
+
+def test_it_can_be_called_and_takes_rows_with_messages():
+    model = RewardModel(classifier(), tiny_tokenizer())
+    wanted = plain_scores(model.model, model.tokenizer, CHATS)
+    torch.testing.assert_close(model(CHATS), wanted)
+    torch.testing.assert_close(model.score(wb.load_conversations(CHATS)), wanted)
+    with pytest.raises(TypeError, match="RewardModel is a reward already"):
+        wb.Reward(model, weight=0.5)

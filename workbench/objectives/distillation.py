@@ -58,11 +58,12 @@ class DistillLoss:
     def __init__(
         self, policy: Predictor, teacher: Predictor, direction: Direction = "reverse"
     ) -> None:
-        if not isinstance(teacher, Predictor):
-            raise TypeError(
-                "The exact KL needs a teacher's whole distributions. Load it with "
-                f"wb.TransformersWrapper.from_pretrained, in place of {teacher!r:.80}."
-            )
+        for name, model in (("policy", policy), ("teacher", teacher)):
+            if not isinstance(model, Predictor):
+                raise TypeError(
+                    f"The exact KL needs a {name}'s whole distributions. Load it with "
+                    f"wb.TransformersWrapper.from_pretrained, in place of {model!r:.80}."
+                )
         if teacher.model is policy.model:
             raise ValueError("The teacher is the policy itself. Load another model to learn from.")
         if teacher.format.tokenizer.get_vocab() != policy.format.tokenizer.get_vocab():

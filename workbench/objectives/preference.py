@@ -117,8 +117,18 @@ class DPOLoss:
             raise ValueError(f"beta must be more than 0, not {beta}.")
         if not callable(loss) and loss not in LOSSES:
             raise ValueError(f"loss must be {', '.join(LOSSES)} or a function, not {loss!r}.")
-        if reference is policy:
-            raise ValueError("The reference must stand still. Pass policy.reference().")
+        if not isinstance(reference, Scorer):
+            raise TypeError(
+                "The reference must be policy.reference() or another wb.TransformersWrapper, not "
+                f"{reference!r:.80}."
+            )
+        # A scorer of another kind may hold the policy's model and switch its adapters off.
+        held = reference.model.parameters() if isinstance(reference, type(policy)) else ()
+        if reference is policy or {*policy.parameters()}.intersection(held):
+            raise ValueError(
+                "The reference must stand still, but it holds weights that the policy trains. "
+                "Pass policy.reference()."
+            )
         if getattr(reference, "format", policy.format).tokenizer.get_vocab() != (
             policy.format.tokenizer.get_vocab()
         ):

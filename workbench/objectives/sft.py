@@ -112,7 +112,7 @@ def _history(conversation: Any) -> History:
     if conversation.get("messages") is None:
         raise ValueError(
             f"Expected messages, or a row with 'messages', but got the keys {list(conversation)}. "
-            "A batch is a list of whole conversations."
+            "A batch is a list of whole conversations; wb.load_conversations makes one."
         )
     history = History(conversation["messages"], conversation.get("tools") or ())
     answer = conversation.get("answer")

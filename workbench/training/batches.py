@@ -4,13 +4,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from workbench._base.arguments import as_count
-from workbench.chat.interfaces import Trainable
+from workbench.chat.interfaces import Scorer, Trainable
 from workbench.chat.sources import PromptList
+from workbench.data.pairs import Source
 from workbench.runs.provenance import rows_digest
 from workbench.runs.run import Run
 from workbench.training.learner import Learner
@@ -61,18 +62,20 @@ class Descent(Learner):
 
 
 class DataTrainer(PolicyLoop, ABC):
-    """Trains on shuffled batches of ``rows``, and measures the model on ``eval_rows``.
+    """Trains on shuffled batches of ``data``, and measures the model on ``eval_data``.
 
-    Every row is encoded first, so one that cannot be trained is refused before step 1.
+    Every row is loaded and encoded first, so one that cannot be trained is refused before step 1.
     """
 
     source: Batches
+    model_kind: ClassVar[type] = Scorer
 
     def __init__(
         self,
         policy: TransformersWrapper,
-        rows: Sequence[Any],
-        eval_rows: Sequence[Any] | None = None,
+        load: Callable[[Source], Sequence[Any]],
+        data: Source,
+        eval_data: Source | None = None,
         *,
         batch_size: int = 8,
         out: str | os.PathLike[str] | None = None,
@@ -80,6 +83,9 @@ class DataTrainer(PolicyLoop, ABC):
         callbacks: Sequence[Callable[[Run], Any]] = (),
         **settings: Any,
     ) -> None:
+        if not isinstance(policy, self.model_kind):
+            kind = "TransformersWrapper" if self.model_kind is Scorer else self.model_kind.__name__
+            raise TypeError(f"Train a wb.{kind}.from_pretrained(name), not {policy!r:.80}.")
         if foreign := [name for name in settings if name not in SHARED_SETTINGS]:
             raise TypeError(
                 f"{type(self).__name__} has no setting {foreign[0]!r}"
@@ -87,7 +93,7 @@ class DataTrainer(PolicyLoop, ABC):
                 + f". Its settings are {', '.join(SHARED_SETTINGS)}."
             )
         chosen, batch_size = Settings(**settings), as_count(batch_size, "batch_size")
-        if (chosen.eval_every or chosen.keep_best) and eval_rows is None:
+        if (chosen.eval_every or chosen.keep_best) and eval_data is None:
             raise ValueError(
                 "eval_every and keep_best need held-out data: pass eval_rows, eval_pairs or --eval."
             )
@@ -96,14 +102,15 @@ class DataTrainer(PolicyLoop, ABC):
                 "This data is trained through the chat template, which input_mode='text' would "
                 "bypass in sampling. Leave it out, and give a base model's tokenizer a template."
             )
-        self._digests = {"data_digest": rows_digest(rows)}
-        self._digests["eval_digest"] = rows_digest(eval_rows or ())
+        rows = load(data)
         self.source = Batches(self.encode(policy, rows), batch_size, chosen.seed)
         try:
-            held_out = None if eval_rows is None else self.encode(policy, eval_rows)
+            eval_rows = () if eval_data is None else load(eval_data)
+            held_out = self.encode(policy, eval_rows)
         except ValueError as error:
             raise ValueError(f"In the held-out data: {error}") from None
-        evaluate = None if held_out is None else torch.no_grad()(lambda: self.measure(held_out))
+        self._digests = {"data_digest": rows_digest(rows), "eval_digest": rows_digest(eval_rows)}
+        evaluate = torch.no_grad()(lambda: self.measure(held_out)) if held_out else None
         super().__init__(
             policy,
             self.source,

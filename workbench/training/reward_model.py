@@ -28,6 +28,8 @@ class RewardTrainer(DataTrainer):
             and ``seed``, as for ``SFTTrainer``.
     """
 
+    model_kind = RewardModel
+
     def __init__(
         self,
         model: RewardModel,
@@ -37,14 +39,11 @@ class RewardTrainer(DataTrainer):
         center: float = 0.0,
         **options: Any,
     ) -> None:
-        if not isinstance(model, RewardModel):
-            raise TypeError(f"Train a wb.RewardModel.from_pretrained(name), not {model!r:.80}.")
         if not 0 <= center < math.inf:
             raise ValueError(f"center must be 0 or more, not {center}.")
         self.model, self.center = model, center
-        held_out = None if eval_pairs is None else load_pairs(eval_pairs)
         # A reward model has every part of a wrapper that the loop uses.
-        super().__init__(cast(TransformersWrapper, model), load_pairs(pairs), held_out, **options)
+        super().__init__(cast(TransformersWrapper, model), load_pairs, pairs, eval_pairs, **options)
 
     def encode(self, policy: TransformersWrapper, rows: Sequence[Any]) -> list[list[Tensor]]:
         encoded = []

@@ -40,8 +40,7 @@ class SFTTrainer(DataTrainer):
         **options: Any,
     ) -> None:
         self.loss = SFTLoss(policy, turns=turns)
-        held_out = None if eval_rows is None else load_conversations(eval_rows)
-        super().__init__(policy, load_conversations(rows), held_out, **options)
+        super().__init__(policy, load_conversations, rows, eval_rows, **options)
 
     def encode(self, policy: TransformersWrapper, rows: Sequence[Any]) -> Sequence[Any]:
         return self.loss.encode_each(rows)
@@ -84,8 +83,7 @@ class DPOTrainer(DataTrainer):
         **options: Any,
     ) -> None:
         self._given = beta, loss, reference
-        held_out = None if eval_pairs is None else load_pairs(eval_pairs)
-        super().__init__(policy, load_pairs(pairs), held_out, **options)
+        super().__init__(policy, load_pairs, pairs, eval_pairs, **options)
 
     def encode(self, policy: TransformersWrapper, rows: Sequence[Any]) -> Sequence[Any]:
         return encode_pairs(policy, rows)

@@ -63,6 +63,11 @@ class Reward(RewardTerm):
     ) -> None:
         if not callable(fn):
             raise TypeError(f"Reward takes a function, such as f(response, answer), not {fn!r}.")
+        if isinstance(fn, RewardTerm):
+            raise TypeError(
+                f"A {type(fn).__name__} is a reward already. Give it its weight, and append it to "
+                "the env with no Reward around it."
+            )
         self.fn, self.batched, self.resources, self._gives_reasons = fn, batched, resources, reasons
         self._label = name or _name_of(fn)
         self._fields = list(weight) if isinstance(weight, Mapping) else None

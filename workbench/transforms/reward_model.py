@@ -3,12 +3,13 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, Self, cast
 
 import torch
 from safetensors import SafetensorError
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -154,9 +155,13 @@ class RewardModel(Reward):
         """The weights to train."""
         return [weight for weight in self.model.parameters() if weight.requires_grad]
 
+    def __call__(self, given: Any) -> Any:
+        """``score``, unless it is given stored steps, as any transform may be."""
+        return super().__call__(given) if isinstance(given, TensorDictBase) else self.score(given)
+
     @torch.no_grad()
     def score(self, conversations: Iterable[Messages]) -> Tensor:
-        """A score for each conversation, given as a ``History`` or as a list of messages."""
+        """A score for each conversation: a ``History``, messages, or a row with ``messages``."""
         if self._has_new_head and not self.version:
             logger.warning("This reward model's head is untrained. Fit it with wb.RewardTrainer.")
             self._has_new_head = False
@@ -164,6 +169,8 @@ class RewardModel(Reward):
 
     def encode(self, conversation: Messages) -> Tensor:
         """The token ids that the model reads for a conversation."""
+        if isinstance(conversation, Mapping) and "messages" in conversation:
+            conversation = History(conversation["messages"], conversation.get("tools") or ())
         history, tokenizer = History(conversation), self.tokenizer
         if len(history) < 2 or history[-1].role == "user":
             raise ValueError(
