@@ -1,11 +1,16 @@
 """The trial pass and the plan on a CPU. The simulated device has the tests of their accuracy."""
 
+import itertools
+
 import pytest
 import torch
 
+import workbench as wb
 from tests.tiny import FAMILIES, tiny_model, tiny_policy
+from tests.training.setups import make_trainer
 from workbench._base.devices import is_out_of_memory
 from workbench.wrappers import memory, trial
+from workbench.wrappers.tree.model import TreeModel
 
 RECURRENT = ("lfm2", "qwen3_next", "qwen3_5")
 
@@ -39,6 +44,47 @@ def test_a_model_that_fails_the_trial_or_has_an_odd_config_still_gets_a_plan():
     guessed = memory.Needs.of(model, None, False)
     assert guessed.optimizer == usual.optimizer
     assert guessed.token == pytest.approx(usual.token, rel=0.5)
+
+
+PAIRS = [{"prompt": x * 40, "chosen": "yes", "rejected": "no"} for x in "abcdefgh"]
+WRITTEN = [{"prompt": x * 40, "answer": "yes"} for x in "abcdefgh"]
+TRAINERS = {
+    "grpo": lambda policy: make_trainer(policy=policy, kl=0.1, minibatches=2, lr=1e-6),
+    "sft": lambda policy: wb.SFTTrainer(policy, WRITTEN),
+    "dpo": lambda policy: wb.DPOTrainer(policy, PAIRS),
+}
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_step_that_runs_out_midway_gives_the_same_gradient(name, monkeypatch):
+    """The second training pass fails, when the first has already added its gradient."""
+
+    def step(failing):
+        policy, passes = tiny_policy(max_new_tokens=4, token_budget=64), itertools.count(1)
+        trainer = TRAINERS[name](policy)
+
+        def hidden(*args, stock=TreeModel.hidden):
+            if torch.is_grad_enabled() and next(passes) == failing:
+                raise torch.OutOfMemoryError("out of memory")
+            return stock(*args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(TreeModel, "hidden", hidden)
+            loss = trainer.step()["loss"]
+        assert trainer.policy.gradient_checkpointing == bool(failing)
+        return loss, [weight.grad for weight in trainer.policy.parameters()]
+
+    torch.testing.assert_close(step(2), step(None), atol=1e-5, rtol=1e-4)
+
+
+def test_the_trial_compiles_nothing():
+    def refuse(*_):
+        pytest.fail("The trial was compiled.")
+
+    model = tiny_model()
+    assert trial.saved(torch.compile(model, backend=refuse), None, False) == trial.saved(
+        model, None, False
+    )
 
 
 def test_each_way_of_running_out_is_known():

@@ -167,10 +167,9 @@ class Plan:
     def _sizes(self) -> str:
         rows = most_rows(self.device, self.cache_tokens)
         checkpointing = "with" if self.gradient_checkpointing else "without"
-        return (
-            f"in passes of {self.token_budget} tokens {checkpointing} gradient checkpointing, and "
-            f"sampling up to {rows} replies at once in a cache of {self.cache_tokens} tokens"
-        )
+        passes = f"in passes of {self.token_budget} tokens {checkpointing} gradient checkpointing"
+        cache = f"sampling up to {rows} replies at once in a cache of {self.cache_tokens} tokens"
+        return f"{passes}, and {cache}" if self.cache_tokens else passes
 
     def _smaller_passes(self) -> Self | None:
         if self.token_budget <= _LONG_ROW and not self.gradient_checkpointing:

@@ -19,31 +19,16 @@ T = TypeVar("T")
 _is_retrying = ContextVar("is_retrying", default=False)
 
 
-class Planned(ABC):
-    """The part of ``TransformersWrapper`` that chooses its sizes, and shrinks them at need."""
+class Retrying(ABC):
+    """A model whose sizes shrink when memory runs out."""
 
-    model: Any
-    route: Route
-    autocast: torch.dtype | None
     token_budget: int
-    cache_tokens: int
+    cache_tokens: int = 0  # For one that samples nothing.
     gradient_checkpointing: bool
-    _planned_budget: int | None  # If token_budget differs from this, the user has chosen it.
 
     @property
     @abstractmethod
     def device(self) -> torch.device: ...
-
-    def plan_memory(self) -> Plan:
-        """What a step will take. Unless a budget was given, the sizes shrink until it fits."""
-        plan = self._plan()
-        if ranks.count() > 1:  # Ranks must agree on their sizes, whatever each has free.
-            return plan
-        plan = replace(plan, needs=Needs.of(self.model, self.autocast, self.route.path == "padded"))
-        if self.token_budget == self._planned_budget:
-            self._adopt(plan := plan.fitted())
-            self._planned_budget = plan.token_budget
-        return plan
 
     def within_memory(self, work: Callable[[], T], *, sampling: bool = False) -> T:
         """Call ``work``, and call it again with smaller passes each time that memory runs out."""
@@ -75,8 +60,7 @@ class Planned(ABC):
     @abstractmethod
     def _may_retry(self) -> bool: ...
 
-    @abstractmethod
-    def _drop_caches(self) -> None:
+    def _drop_caches(self) -> None:  # noqa: B027
         """Free what a failed attempt has left behind."""
 
     def _plan(self) -> Plan:
@@ -86,3 +70,23 @@ class Planned(ABC):
     def _adopt(self, plan: Plan) -> None:
         self.token_budget, self.cache_tokens = plan.token_budget, plan.cache_tokens
         self.gradient_checkpointing = plan.gradient_checkpointing
+
+
+class Planned(Retrying):
+    """The part of ``TransformersWrapper`` that chooses its sizes."""
+
+    model: Any
+    route: Route
+    autocast: torch.dtype | None
+    _planned_budget: int | None  # If token_budget differs from this, the user has chosen it.
+
+    def plan_memory(self) -> Plan:
+        """What a step will take. Unless a budget was given, the sizes shrink until it fits."""
+        plan = self._plan()
+        if ranks.count() > 1:  # Ranks must agree on their sizes, whatever each has free.
+            return plan
+        plan = replace(plan, needs=Needs.of(self.model, self.autocast, self.route.path == "padded"))
+        if self.token_budget == self._planned_budget:
+            self._adopt(plan := plan.fitted())
+            self._planned_budget = plan.token_budget
+        return plan
