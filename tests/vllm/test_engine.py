@@ -23,7 +23,7 @@ def start(model_folder):
     started = []
 
     def start(folder=model_folder):
-        started.append(wb.vLLMWrapper.from_pretrained(folder, engine_options=SMALL))
+        started.append(wb.vLLMWrapper.from_pretrained(folder))
         return started[-1]
 
     yield start
