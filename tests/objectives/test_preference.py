@@ -157,3 +157,11 @@ def test_a_reference_that_would_move_with_the_policy_or_cannot_score_is_refused(
     for reference in (None, "a/name", model):
         with pytest.raises(TypeError, match=r"must be policy\.reference"):
             DPOLoss(policy, reference)
+
+
+@pytest.mark.parametrize("function", [lambda r, *_: r.mean(), lambda r, *_: -r])
+def test_a_loss_function_must_give_one_number_for_each_pair(function):
+    policy = tiny_policy()
+    with pytest.raises(ValueError, match="one number for each pair"):
+        DPOLoss(policy, other_model(), loss=function).backward(PAIRS)
+    assert all(weight.grad is None or not weight.grad.any() for weight in policy.parameters())

@@ -143,7 +143,9 @@ def test_bad_input_names_the_fix(models):
     with pytest.raises(TypeError, match="policy="):
         wb.show(PAIRS)
     with pytest.raises(ValueError, match=r"Pair 0.*load_pairs"):
-        wb.show([{"prompt": "a"}], policy=models[0])
+        wb.show([{"prompt": "a", "chosen": "b"}], policy=models[0])
+    with pytest.raises(ValueError, match=r"Conversation 0.*load_conversations"):
+        wb.show([{"prompt": "a", "answer": "b"}], policy=models[0])
 
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["assistant"])

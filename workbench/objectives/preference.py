@@ -172,8 +172,13 @@ class DPOLoss:
         ratios = scores - torch.stack(known).to(scores)
         lengths = scores.new_tensor([[int(mask.sum()) for mask in pair.masks] for pair in pairs])
         chosen, rejected = self.beta * ratios.detach().T
+        if (losses := self.function(ratios, lengths, self.beta)).shape != (len(pairs),):
+            raise ValueError(
+                f"The loss function must give one number for each pair, [{len(pairs)}], but gave "
+                f"{[*losses.shape]}. Leave the mean over pairs to DPOLoss."
+            )
         return {
-            "loss": self.function(ratios, lengths, self.beta),
+            "loss": losses,
             # Before any training the two differ only by rounding, and such a tie counts as half.
             "pair_accuracy": ((chosen - rejected).div(self.beta).round(decimals=3).sign() + 1) / 2,
             "margin": chosen - rejected,

@@ -23,7 +23,7 @@ class _Encoder:
 
 
 def is_pair(row: Any) -> bool:
-    return isinstance(row, Mapping) and ("chosen" in row or "messages" not in row)
+    return isinstance(row, Mapping) and any("chosen" in str(key) for key in row)
 
 
 def as_episodes(rows: Sequence[Any], format: ChatFormat, scorer: Scorer | None) -> TensorDict:
