@@ -284,3 +284,10 @@ def test_hooks_and_patched_layers_count_on_both_sides():
     policy.model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
     policy.model.train()
     assert_plain(policy, branching_prompts(), [4] * 5)
+
+
+def test_a_reward_model_is_not_loaded_as_a_policy(tmp_path):
+    tiny_policy().save(tmp_path / "base")
+    wb.RewardModel.from_pretrained(tmp_path / "base").save(tmp_path / "reward")
+    with pytest.raises(ValueError, match="It is a classifier"):
+        wb.TransformersWrapper.from_pretrained(tmp_path / "reward")

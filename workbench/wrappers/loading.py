@@ -70,7 +70,10 @@ def load(
             if _is_path(base) and not Path(base, "config.json").is_file():
                 raise FileNotFoundError("There is no such model folder.")
         else:
-            refuse_encoder(PreTrainedConfig.get_config_dict(name, **hub)[0])
+            refuse_encoder(config := PreTrainedConfig.get_config_dict(name, **hub)[0])
+            # With tied embeddings it would load, as no weight is missing.
+            if "SequenceClassification" in str(config.get("architectures")):
+                raise ValueError("It is a classifier, for wb.RewardModel.from_pretrained.")
         model, report = AutoModelForCausalLM.from_pretrained(
             base, dtype=dtype, output_loading_info=True, **options
         )
