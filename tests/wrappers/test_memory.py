@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.tiny import FAMILIES, tiny_model, tiny_policy
+from tests.tiny import FAMILIES, tiny_model, tiny_policy, tiny_tokenizer
 from tests.training.setups import make_trainer
+from tests.transforms.test_reward_model import classifier
 from workbench._base.devices import is_out_of_memory
 from workbench.wrappers import memory, trial
 from workbench.wrappers.tree.model import TreeModel
@@ -52,6 +53,9 @@ TRAINERS = {
     "grpo": lambda policy: make_trainer(policy=policy, kl=0.1, minibatches=2, lr=1e-6),
     "sft": lambda policy: wb.SFTTrainer(policy, WRITTEN),
     "dpo": lambda policy: wb.DPOTrainer(policy, PAIRS),
+    "reward": lambda _: wb.RewardTrainer(
+        wb.RewardModel(classifier(), tiny_tokenizer(), token_budget=64), PAIRS
+    ),
 }
 
 

@@ -22,11 +22,12 @@ from workbench.distributed.shards import Shards, check_same
 from workbench.transforms.reward import Reward
 from workbench.wrappers import adapters, live, loading
 from workbench.wrappers.classifier import Classifier, segments
+from workbench.wrappers.planned import Retrying
 
 logger = logging.getLogger("workbench")
 
 
-class RewardModel(Reward):
+class RewardModel(Reward, Retrying):
     """Gives a conversation one number. Appended to an env, it scores each finished episode.
 
     It reads the conversation in its own tokenizer and chat template, which need not be the
@@ -75,10 +76,9 @@ class RewardModel(Reward):
         self.format = tokenizer if isinstance(tokenizer, ChatFormat) else ChatFormat(tokenizer)
         self.tokenizer, self.autocast = self.format.tokenizer, autocast
         self.token_budget, self.version = as_count(token_budget, "token_budget"), 0
-        self._classifier = Classifier(
-            model, path == "auto", gradient_checkpointing, self._separator()
-        )
+        self._classifier = Classifier(model, path == "auto", self._separator())
         self.context_length = self._classifier.context_length
+        self.gradient_checkpointing = gradient_checkpointing
 
     @classmethod
     def from_pretrained(
@@ -165,7 +165,8 @@ class RewardModel(Reward):
         if self._has_new_head and not self.version:
             logger.warning("This reward model's head is untrained. Fit it with wb.RewardTrainer.")
             self._has_new_head = False
-        return self.score_tokens([self.encode(each) for each in conversations]).cpu()
+        rows = [self.encode(each) for each in conversations]
+        return self.within_memory(lambda: self.score_tokens(rows)).cpu()
 
     def encode(self, conversation: Messages) -> Tensor:
         """The token ids that the model reads for a conversation."""
@@ -236,7 +237,10 @@ class RewardModel(Reward):
 
     def _one_pass(self, rows: Sequence[Tensor]) -> Tensor:
         with live.precision(self.device.type, self.autocast):
-            return self._classifier.scores(rows)
+            return self._classifier.scores(rows, self.gradient_checkpointing)
+
+    def _may_retry(self) -> bool:
+        return not self._shards
 
     def _shard(self, device: str) -> None:
         self._shards = Shards(cast(Trainable, self), device)

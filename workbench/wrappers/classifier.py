@@ -24,10 +24,8 @@ class Classifier:
     does, ``separator`` is the token that ends the first segment.
     """
 
-    def __init__(
-        self, model: Any, try_tree: bool, checkpointing: bool, separator: int | None
-    ) -> None:
-        self._checkpointing, self._separator = checkpointing, separator
+    def __init__(self, model: Any, try_tree: bool, separator: int | None) -> None:
+        self._checkpointing, self._separator = False, separator
         self.model, self._config = model, model.config.get_text_config()
         self.context_length = _context_length(self._config)
         self._tree_is_exact = try_tree and hasattr(causal_lm(model), "score") and self._try_tree()
@@ -44,8 +42,9 @@ class Classifier:
             return micro_batches([_joined(rows) for rows in groups], budget)
         return padded_batches([len(rows) * max(map(len, rows)) for rows in groups], budget)
 
-    def scores(self, rows: Sequence[Tensor]) -> Tensor:
+    def scores(self, rows: Sequence[Tensor], checkpointing: bool) -> Tensor:
         """``[rows]``, from one pass through the model."""
+        self._checkpointing = checkpointing
         return (self._tree(rows) if self.on_tree else self._padded(rows)).float()
 
     def _padded(self, rows: Sequence[Tensor]) -> Tensor:
