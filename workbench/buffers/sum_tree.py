@@ -76,4 +76,8 @@ class SumTree:
 
 
 def _beside(argument: Any, result: Any) -> Tensor:
-    return torch.as_tensor(result, device=argument.device if isinstance(argument, Tensor) else None)
+    device = argument.device if isinstance(argument, Tensor) else None
+    try:
+        return torch.as_tensor(result, device=device)
+    except TypeError:  # MPS has no float64.
+        return torch.as_tensor(result).float().to(device)

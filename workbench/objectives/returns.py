@@ -142,7 +142,9 @@ def _scan_torch(
     lmbda: float,
 ) -> Tensor:
     """Solves ``x[t] += decay[t] * x[t + 1]`` on any device, in log2(time) rounds."""
-    wide = torch.float32 if reward.is_mps else torch.float64
+    # Some accelerators have no float64, and most are slow in it, so they use it only if given it.
+    given = [each.dtype for each in (reward, value, next_value) if each is not None]
+    wide = torch.float64 if reward.is_cpu or torch.float64 in given else torch.float32
     gamma = torch.as_tensor(gamma, dtype=wide, device=reward.device)
     goes_on = ~(done | terminated)
     goes_on[..., -1:, :] = False
