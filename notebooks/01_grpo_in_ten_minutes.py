@@ -115,7 +115,10 @@ library = wb.GRPOLoss(policy)(batch).cpu()
 weight = policy.model.model.norm.weight
 (mine,), (theirs,) = torch.autograd.grad(by_hand, weight), torch.autograd.grad(library, weight)
 torch.testing.assert_close(by_hand, library)
-torch.testing.assert_close(mine, theirs)
+if policy.autocast:  # A GPU computes in 16 bits, which round each of the two in its own way.
+    assert (mine - theirs).norm() <= 0.05 * theirs.norm()
+else:
+    torch.testing.assert_close(mine, theirs)
 assert mine.norm() > 0
 del now, losses, ratio, new, by_hand, library  # They hold the graph, and its memory.
 

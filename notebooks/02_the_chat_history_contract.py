@@ -24,7 +24,11 @@ BLUE, ORANGE = "#3b82c4", "#f58220"
 plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
 
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=24, temperature=0.7, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype="float32",  # A GPU would compute in 16 bits, whose rounding blurs the checks below.
+    max_new_tokens=24,
+    temperature=0.7,
+    seed=0,
 )
 tokenizer = policy.tokenizer
 
@@ -222,7 +226,8 @@ class Actor(wb.ChatPolicy):
 @torch.no_grad()
 def score(prompt, reply):
     full = torch.cat([prompt, reply])
-    return policy.log_probs([full], [torch.arange(len(full)) >= len(prompt)])[0][len(prompt) :]
+    (log_probs,) = policy.log_probs([full], [torch.arange(len(full)) >= len(prompt)])
+    return log_probs[len(prompt) :].cpu()
 
 
 actor = Actor(wb.ChatFormat(forgetful), context_length=None)

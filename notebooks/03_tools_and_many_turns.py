@@ -91,7 +91,11 @@ env.tools.schemas[0]
 
 # %%
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=40, token_budget=512, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype="float32",  # A GPU would compute in 16 bits, whose rounding blurs the checks below.
+    max_new_tokens=40,
+    token_budget=512,
+    seed=0,
 )
 try:
     env.bind(policy)
@@ -141,6 +145,7 @@ sft = wb.SFTLoss(policy)
 (tokens,), (mask,) = sft.encode(demonstrations[:1])
 print("trained:", policy.tokenizer.decode(tokens[mask]))
 
+tokens, mask = tokens.to(policy.device), mask.to(policy.device)
 with torch.no_grad():
     log_probs = policy.model(tokens[None]).logits[0, :-1].log_softmax(-1)
     by_hand = -log_probs.gather(1, tokens[1:, None])[mask[1:]].mean()

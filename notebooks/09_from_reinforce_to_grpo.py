@@ -326,7 +326,10 @@ torch.testing.assert_close(grpo_loss(*inputs), (weights * wb.surrogates.clip(*in
 
 # %%
 model = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=24, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype="float32",  # A GPU would compute in 16 bits, whose rounding blurs the checks below.
+    max_new_tokens=24,
+    seed=0,
 )
 
 
