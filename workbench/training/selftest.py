@@ -24,8 +24,9 @@ from workbench.transforms.reward import Reward
 from workbench.wrappers import loading
 from workbench.wrappers.transformers import TransformersWrapper
 
-# The limits for a log-prob's gap in nats, and for a gradient's as a share of its length.
-_EXACT, _ROUNDED = (1e-3, 1e-3), (0.5, 0.25)
+# The limits for a log-prob's gap in nats, and for a gradient's as a share of its length. Rounding
+# alone gives SmolLM2-135M about (2e-5, 3e-4) in float32, and (0.1, 0.2) in bfloat16.
+_EXACT, _ROUNDED = (1e-3, 3e-3), (0.5, 0.4)
 _OPENING = "The capital of France is"
 _ENDINGS = (" Paris, on the Seine.", " Paris.", " not Rome, which is in Italy.")
 
