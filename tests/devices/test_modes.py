@@ -1,3 +1,5 @@
+"""Runs the tests of on_device in each mode, in parts that pytest-xdist can spread."""
+
 import os
 import subprocess
 import sys
@@ -5,14 +7,29 @@ from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
+FOLDER = Path(__file__).parent / "on_device"
+SLOW = ("memory", "notebooks")
+PARTS = {name: [FOLDER / f"test_{name}.py"] for name in SLOW}
+PARTS["others"] = [FOLDER, *(f"--ignore={FOLDER}/test_{name}.py" for name in SLOW)]
+# In a notebook, a T4 takes the same float32 branches as a Mac.
+CASES = [(mode, part) for mode in ("cuda", "t4", "mps") for part in PARTS]
+CASES.remove(("t4", "notebooks"))
 
 
-@pytest.mark.parametrize("mode", ["cuda", "t4", "mps"])
-def test_on_the_simulated_device(mode):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "on_device"]
+@pytest.mark.parametrize(("mode", "part"), CASES)
+def test_on_the_simulated_device(mode, part):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        *PARTS[part],
+    ]
     environment = os.environ | {"WORKBENCH_SIM": mode}
     done = subprocess.run(
-        command, env=environment, cwd=HERE.parents[1], capture_output=True, text=True
+        command, env=environment, cwd=FOLDER.parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

@@ -3,6 +3,7 @@
 To run some alone: WORKBENCH_SIM=cuda pytest tests/devices/on_device -k NAME
 """
 
+import gc
 import os
 
 import pytest
@@ -13,6 +14,12 @@ if "WORKBENCH_SIM" in os.environ:
     simulation.install(os.environ["WORKBENCH_SIM"])
 else:
     collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_collections():
+    """Each ``gc.collect`` would otherwise go through all that the libraries have imported."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ def register(library):
             reads_no_data = op.is_view or short.startswith(("set_", "is_set_to"))
             kernel = partial(op.redispatch, _CPU_KERNEL) if reads_no_data else partial(_run, op)
             library.impl(short, kernel, "PrivateUse1")
+    library.impl("_to_copy", _to_copy, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("scaled_dot_product_attention", _attend, key)
 
@@ -48,12 +49,12 @@ def _run(op, *args, **kwargs):
         watcher(op, args, kwargs)
     tensors, twins = {}, {}
 
-    def on_host(tensor):
+    def twin_of(tensor):
         if id(tensor) not in twins:
-            tensors[id(tensor)], twins[id(tensor)] = tensor, _on_host(tensor)
+            tensors[id(tensor)], twins[id(tensor)] = tensor, on_host(tensor)
         return twins[id(tensor)]
 
-    host_args, host_kwargs = hollow.replaced(on_host, (args, kwargs))
+    host_args, host_kwargs = hollow.replaced(twin_of, (args, kwargs))
     _apply_rules(op, args, kwargs, tensors.values())
     if "device" in kwargs:
         host_kwargs["device"] = "cpu"
@@ -106,6 +107,13 @@ def _apply_rules(op, args, kwargs, tensors):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {op}.")
 
 
+def _to_copy(tensor, **options):
+    """A copy to the host always waits, as one that does not would need pinned memory."""
+    if options.get("device") == torch.device("cpu"):
+        options["non_blocking"] = False
+    return aten._to_copy.default.redispatch(_CPU_KERNEL, tensor, **options)
+
+
 def _attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """CUDA's flash kernel takes no mask, and its memory-efficient one no grouped heads."""
     flash = attn_mask is None and query.element_size() == 2
@@ -137,7 +145,7 @@ def _own_generator():
         torch.set_rng_state(host)
 
 
-def _on_host(tensor):
+def on_host(tensor):
     if tensor.is_cpu:
         return tensor
     twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
