@@ -33,6 +33,10 @@ jobs:
             run: make lint && tests/sanitize.sh && make test-unit
           - name: oldest transformers
             run: .venv/bin/pip install "transformers==5.16.0" && make test-unit
+          - name: oldest torch
+            run: scripts/test-torch 2.10.0
+          - name: newest torch
+            run: scripts/test-torch 2.16.0
           - name: notebooks
             run: make test-notebooks
           - name: vllm
