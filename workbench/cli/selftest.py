@@ -3,7 +3,6 @@
 import platform
 from importlib.metadata import version
 
-import workbench as wb
 from workbench.cli.options import DEFAULT_MODEL
 
 _LINE = "| {:<24} | {:<9} | {:>7} | {:>7} | {:<7} |"
@@ -26,10 +25,11 @@ def selftest(device: str | None = None, model: str = DEFAULT_MODEL) -> int:
     logging.disable_progress_bar()
     checks = SelfTest(model, device)
     libraries = (f"{name} {version(name)}" for name in ("transformers", "tensordict"))
-    print(f"workbench {wb.__version__}, torch {torch.__version__}", *libraries, sep=", ")
+    print(f"workbench {version('workbench')}, torch {torch.__version__}", *libraries, sep=", ")
     print(f"Python {platform.python_version()} on {platform.platform()}")
     named = getattr(torch.get_device_module(checks.device), "get_device_name", None)
-    print(f"{model} on {checks.device}" + (f" ({named(checks.device)})" if named else ""), "\n")
+    print(f"{model} on {checks.device}" + (f" ({named(checks.device)})" if named else ""))
+    print()
     print(_LINE.format("Check", "Precision", "Gap", "Limit", "Result"))
     print(_LINE.format(*("-" * width for width in (24, 9, 7, 7, 7))))
     rows = []

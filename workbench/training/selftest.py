@@ -81,9 +81,9 @@ class SelfTest:
 
     def _load(self, **options: Any) -> TransformersWrapper:
         gc.collect()  # The last check's model.
-        options = {"path": self.path, "max_new_tokens": 4, "seed": 0} | options
+        usual: dict[str, Any] = {"path": self.path, "max_new_tokens": 4, "seed": 0}
         load = TransformersWrapper.from_pretrained
-        return load(self.name, device=self.device, dtype=self.dtype, **options)
+        return load(self.name, device=self.device, dtype=self.dtype, **usual | options)
 
     @torch.no_grad()
     def _sampling(self) -> float:
