@@ -6,6 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."),
+    reason="The simulated device needs torch 2.13's Python backend.",
+)
 
 FOLDER = Path(__file__).parent / "on_device"
 SLOW = ("memory", "notebooks")
