@@ -6,12 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-pytestmark = pytest.mark.skipif(
-    not torch.__version__.startswith("2.13."),
-    reason="The simulated device needs torch 2.13's Python backend.",
-)
 
 FOLDER = Path(__file__).parent / "on_device"
 SLOW = ("memory", "notebooks")
@@ -24,16 +18,8 @@ CASES.remove(("t4", "notebooks"))
 
 @pytest.mark.parametrize(("mode", "part"), CASES)
 def test_on_the_simulated_device(mode, part):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        *PARTS[part],
-    ]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", *options, *PARTS[part]]
     environment = os.environ | {"WORKBENCH_SIM": mode}
     done = subprocess.run(
         command, env=environment, cwd=FOLDER.parents[2], capture_output=True, text=True

@@ -55,7 +55,7 @@ _MEANING = {
     "frozen_digest": f"another model. {_RELOAD}",
     "rounded_digest": f"another model. {_RELOAD}",
     "template_digest": "another chat template or other stop ids. Resume with the same tokenizer",
-    "data_digest": "other training data. Resume with the prompts that it was last trained on",
+    "data_digest": "other training data. Resume with the data that it was last trained on",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
 _ITEM = re.compile(r"\..*\.\d+[.#]")  # As in transforms.0.fn.log.7#

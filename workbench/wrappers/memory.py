@@ -19,7 +19,7 @@ from workbench.wrappers.tree.decoding import most_rows
 
 logger = logging.getLogger("workbench")
 
-_USED = 0.9  # Of the free memory. The rest is for fragmentation, and for prompts that rows share.
+USED = 0.9  # Of the free memory. The rest is for fragmentation, and for prompts that rows share.
 _SHORTEST = 64  # The smallest budget or cache that is worth trying.
 _LONG_ROW = 1024  # Below this budget, one row would often be more than a pass should hold.
 
@@ -31,12 +31,13 @@ class Needs:
     held: int = 0  # Already in use: the weights, and on a CPU the rest of the process too.
     optimizer: int = 0  # Gradients, and Adam's two moments.
     each_pass: int = 0  # 16-bit copies of the weights.
-    backward: int = 0  # A chunk of logits, and the largest gradient on its way.
+    backward: int = 0  # The largest gradient on its way.
+    chunk_rows: int = 0  # The most rows of logits that a training pass holds at once.
     token: int = 0  # Activations that one token keeps for the backward pass.
     checkpointed_token: int = 0
     taped_token: int = 0  # What a CPU keeps from sampling, for each token of the budget.
     cached_token: int = 0
-    sampled_row: int = 0
+    logit_row: int = 0
 
     @classmethod
     def of(cls, model: Any, autocast: torch.dtype | None, is_padded: bool) -> Self:
@@ -58,24 +59,25 @@ class Needs:
         layers, heads = (
             _count(config, f"num_{x}", 1) for x in ("hidden_layers", "attention_heads")
         )
-        keys = 2 * layers * _count(config, "head_dim", width // heads) * element
-        cached = keys * _count(config, "num_key_value_heads", heads)
+        cached = cached_token(model, element)
+        group = heads / _count(config, "num_key_value_heads", heads)
         is_host = not devices.is_asynchronous(device)
         if not is_padded:  # The tree gathers each key about three times; a GPU for each head.
-            token += 2 * cached if is_host else 3 * keys * heads - cached
+            token += 2 * cached if is_host else round((3 * group - 1) * cached)
         # The padded path holds all of a pass's logits, and reads all of a batch's prompts at once.
-        chunk, logits = (0, 12 * words) if is_padded else (16 * head.chunk_rows(words) * words, 0)
+        chunk, logits = (0, 12 * words) if is_padded else (head.chunk_rows(words), 0)
         checkpointed = layers * width * embeddings.element_size() + 2 * token // layers
         return cls(
             held=psutil.Process().memory_info().rss if is_host else sum(x.nbytes for x in own),
             optimizer=3 * sum(trained),
             each_pass=each_pass,
-            backward=chunk + 2 * max(trained, default=0),
+            backward=2 * max(trained, default=0),
+            chunk_rows=chunk,
             token=token + logits,
             checkpointed_token=checkpointed + logits,
             taped_token=8 * outputs if is_host and autocast is None and not is_padded else 0,
             cached_token=cached + (token // layers // 2 if is_padded else 4 * width),
-            sampled_row=16 * words,
+            logit_row=16 * words,
         )
 
 
@@ -101,13 +103,14 @@ class Plan:
         needs = self.needs
         token = needs.token + needs.taped_token
         token = needs.checkpointed_token if self.gradient_checkpointing else token
-        return needs.each_pass + needs.backward + self.token_budget * token
+        logits = min(self.token_budget, needs.chunk_rows) * needs.logit_row
+        return needs.each_pass + needs.backward + logits + self.token_budget * token
 
     @property
     def sampling(self) -> int:
         """The same for sampling, with a full cache."""
         needs, rows = self.needs, most_rows(self.device, self.cache_tokens)
-        cache = self.cache_tokens * needs.cached_token + rows * needs.sampled_row
+        cache = self.cache_tokens * needs.cached_token + rows * needs.logit_row
         return needs.each_pass + cache + self.token_budget * needs.checkpointed_token // 4
 
     @property
@@ -139,7 +142,7 @@ class Plan:
 
         A model that is too large to train here may still sample and score, as a teacher does.
         """
-        room = _USED * self.free - (self.needs.optimizer if self.can_train else 0)
+        room = USED * self.free - (self.needs.optimizer if self.can_train else 0)
         plan = self
         while plan.training > room and (less := plan._smaller_passes()):
             plan = less
@@ -199,12 +202,22 @@ def refuse_loading(model: nn.Module, device: torch.device) -> None:
         raise MemoryError(_too_large("Loading", model, device, size, free))
 
 
+def cached_token(model: Any, element: int) -> int:
+    """The bytes of one token's keys and values, at ``element`` bytes for each number."""
+    config, width = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
+    heads = _count(config, "num_attention_heads", 1)
+    layer = _count(config, "num_key_value_heads", heads) * _count(
+        config, "head_dim", width // heads
+    )
+    return 2 * _count(config, "num_hidden_layers", 1) * layer * element
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**28 else f"{size / 2**20:.1f} MiB"
 
 
 def _too_large(doing: str, model: nn.Module, device: torch.device, needed: int, room: int) -> str:
-    options = "".join(f"\n- {option}" for option in _options(model, device, max(_USED * room, 1)))
+    options = "".join(f"\n- {option}" for option in _options(model, device, max(USED * room, 1)))
     return (
         f"{doing} this model needs at least {gib(needed)}, and {device} has {gib(room)} for it. "
         f"These would fit:{options}"

@@ -7,9 +7,8 @@ import psutil
 import torch
 
 from workbench._base import devices
-from workbench.wrappers.memory import gib
+from workbench.wrappers.memory import USED, cached_token, gib
 
-_USED = 0.9  # Of the free memory, as in the trainer's plan.
 _WORKSPACE = 3 << 29  # A pass's activations and logits, and CUDA graphs. It does not sleep.
 _FEWEST_TOKENS = 4096
 _MOST_TOKENS = {"accelerator": 1 << 18, "host": 1 << 15}
@@ -44,14 +43,11 @@ def memory_options(model: Any, room: Room, options: dict[str, Any]) -> dict[str,
     """
     if "gpu_memory_utilization" in options:
         return {}  # vLLM would ignore it if the cache had a size.
-    config, count = model.config.get_text_config(), model.num_parameters()
+    count = model.num_parameters()
     element = 4 if str(options["dtype"]).endswith(("float", "float32")) else 2
     cards = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
     fixed = count * element // cards + (0 if room.is_host else _WORKSPACE)
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    token = 2 * config.num_hidden_layers * key_heads * head_size * element
+    token = cached_token(model, element)
 
     if not (cache := options.get("kv_cache_memory_bytes")):
         context = options.get("max_model_len")
@@ -62,7 +58,7 @@ def memory_options(model: Any, room: Room, options: dict[str, Any]) -> dict[str,
                 "free. Run `vllm serve` on another GPU and pass its url, or sample with "
                 "transformers. To try anyway, set gpu_memory_utilization in engine_options."
             )
-        spares = (_USED * room.free - fixed - max(0, n * count - room.held) for n in _TRAINERS)
+        spares = (USED * room.free - fixed - max(0, n * count - room.held) for n in _TRAINERS)
         spare = next((spare for spare in spares if spare >= least), 0)
         # The rest is for a reference or a reward model, and for training if the engine stays awake.
         share = int(spare / (2 if options.get("enable_sleep_mode") else 4))
@@ -76,5 +72,5 @@ def memory_options(model: Any, room: Room, options: dict[str, Any]) -> dict[str,
         "kv_cache_memory_bytes": cache,
         "max_num_seqs": max(1, min(cache // row, 256, options.get("max_num_batched_tokens", 256))),
         # With a sized cache, this is only the share that vLLM insists on finding free.
-        "gpu_memory_utilization": min(fixed + cache, _USED * room.free) / room.total,
+        "gpu_memory_utilization": min(fixed + cache, USED * room.free) / room.total,
     }
