@@ -120,7 +120,7 @@ def test_a_run_whose_env_was_swapped_needs_the_later_env(tmp_path):
     trainer.train(1, progress=False)
     trainer.env = harder()
     trainer.train(2, progress=False)
-    assert_told(tmp_path / "run", "other training data. Resume with the prompts that it was last")
+    assert_told(tmp_path / "run", "other training data. Resume with the data that it was last")
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
     resumed = make_trainer(env=harder(), out=copy, resume=True)
     assert untimed(resumed.train(3, progress=False)) == untimed(trainer.train(3, progress=False))
