@@ -146,7 +146,7 @@ def reward(
     """
 
     def make(pairs: Any, held_out: Any, **options: Any) -> "wb.Loop":
-        loading = vars(hardware) | {"lora": lora, "seed": settings.seed}
+        loading: dict[str, Any] = vars(hardware) | {"lora": lora, "seed": settings.seed}
         scorer = wb.RewardModel.from_pretrained(model, **loading)
         return wb.RewardTrainer(scorer, pairs, eval_pairs=held_out, center=center, **options)
 

@@ -29,6 +29,7 @@ def is_pair(row: Any) -> bool:
 def as_episodes(rows: Sequence[Any], format: ChatFormat, scorer: Scorer | None) -> TensorDict:
     """A group for each row, with the very tokens that are trained. ``scorer`` gives log-probs."""
     encoder, paired = cast(Trainable, _Encoder(format)), is_pair(rows[0])
+    encoded: Sequence[Any]
     encoded = encode_pairs(encoder, rows) if paired else SFTLoss(encoder).encode_each(rows)
     tokens = [row for each in encoded for row in each.tokens]
     masks = [mask for each in encoded for mask in each.masks]
