@@ -1,6 +1,7 @@
 """Preference pairs and SFT's conversations as episodes, so that the token view can show them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -29,8 +30,8 @@ def is_pair(row: Any) -> bool:
 def as_episodes(rows: Sequence[Any], format: ChatFormat, scorer: Scorer | None) -> TensorDict:
     """A group for each row, with the very tokens that are trained. ``scorer`` gives log-probs."""
     encoder, paired = cast(Trainable, _Encoder(format)), is_pair(rows[0])
-    encoded: Sequence[Any]
-    encoded = encode_pairs(encoder, rows) if paired else SFTLoss(encoder).encode_each(rows)
+    encode: Any = partial(encode_pairs, encoder) if paired else SFTLoss(encoder).encode_each
+    encoded = encode(rows)
     tokens = [row for each in encoded for row in each.tokens]
     masks = [mask for each in encoded for mask in each.masks]
     spans = [format.codec.decode(row.tolist()) for row in tokens]
