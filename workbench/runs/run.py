@@ -1,25 +1,30 @@
 """A training run and its folder. docs/runs.md describes the format."""
 
 import copy
+import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from workbench._base import files
+from workbench.buffers.codec import encode
 from workbench.buffers.ragged_storage import RaggedTokenStorage
 from workbench.buffers.replay_buffer import ReplayBuffer
-from workbench.chat.ragged import has, values
+from workbench.chat.ragged import column, has, values
 from workbench.runs import checkpoints, owned
 from workbench.runs.diagnosis import Diagnosis, diagnose
 
 FORMAT = 2
 # A run with no folder keeps the episodes of its first step and of this many last steps.
 KEPT_IN_MEMORY = 16
+# A step's data rows are saved without their repeats if that spares this many bytes.
+WORTH_SPARING = 2**18
 
 
 class Run:
@@ -252,8 +257,8 @@ def step_of_model(folder: Path) -> int:
 def save_batch(batch: TensorDict, folder: Path) -> None:
     """Write episodes as a saved buffer."""
     buffer = ReplayBuffer(RaggedTokenStorage(len(batch)), seed=0)
-    buffer.extend(batch)
     try:
+        buffer.extend(_without_repeats(batch) if has(batch, "row") else batch)
         buffer.save(folder)
     except TypeError:
         if "row" not in batch:
@@ -262,4 +267,24 @@ def save_batch(batch: TensorDict, folder: Path) -> None:
 
 
 def load_batch(folder: Path, count: int) -> TensorDict:
-    return ReplayBuffer(RaggedTokenStorage(count), seed=0).load(folder)[:]
+    batch = ReplayBuffer(RaggedTokenStorage(count), seed=0).load(folder)[:]
+    if not has(batch, "row_from"):
+        return batch
+    rows = values(batch, "distinct_row")
+    own = column(copy.deepcopy(rows[source]) for source in batch["row_from"].tolist())
+    return batch.exclude("row_from", "distinct_row").set("row", own)
+
+
+def _without_repeats(batch: TensorDict) -> TensorDict:
+    """The batch with each distinct data row once, in the first episode that has it."""
+    rows, sources, spared = values(batch, "row"), [], 0
+    first: dict[tuple[str, bytes], int] = {}
+    for episode, row in enumerate(rows):
+        # Compared as they are stored, since == takes 1 for True and fails on arrays.
+        text = json.dumps(encode(row, raw := bytearray()))
+        sources.append(first.setdefault((text, bytes(raw)), episode))
+        spared += (len(text) + len(raw)) * (sources[-1] != episode)
+    if spared < WORTH_SPARING:
+        return batch
+    distinct = column(row if sources[n] == n else None for n, row in enumerate(rows))
+    return batch.exclude("row").set("distinct_row", distinct).set("row_from", torch.tensor(sources))
