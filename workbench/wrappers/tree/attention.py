@@ -5,8 +5,8 @@ attends to its ancestors and itself. The model's own mask rule, such as a slidin
 applied to the depths, so each layer type keeps its meaning.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +22,8 @@ from workbench._native import tree as native
 from workbench.wrappers.tree import chains, tiles
 
 NAME = "workbench_tree"
+# From this length on, a stem is attended to without masks, whose size grows with its square.
+LONG_STEM = 2048
 
 
 class Inexact(NotImplementedError):
@@ -91,16 +93,20 @@ class TreePass:
         return chains.Chains.of(self.tree, self.start, self.stop, self.device)
 
     @cached_property
-    def blocks(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Runs of nodes, each with the few keys that it can see; there is no N × N mask."""
-        blocks, start = [], self.start
+    def stem(self) -> int:
+        """How many of the first nodes are one plain sequence from its start, if many are, or 0."""
+        length = int(np.append(self.depths != np.arange(len(self.depths)), True).argmax())
+        return length if self.start == 0 and length >= LONG_STEM else 0
+
+    def blocks(self, skip: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Runs of the nodes after the first ``skip``, each with only the keys that it can see."""
+        start = self.start + skip
         while start < self.stop:
             # Each block gathers its ancestors' keys again, so deep nodes go in larger blocks.
             size = min(max(64, int(self.depths[start - self.start]) // 2), 1024)
             size = tiles.HEIGHT if self.is_tiled else size
-            blocks.append(self.tree.block(start, min(start + size, self.stop)))
+            yield self.tree.block(start, min(start + size, self.stop))
             start += size
-        return blocks
 
 
 @dataclass
@@ -111,6 +117,7 @@ class _TreeMask:
     rule: Callable[..., Tensor]
     window: int | None
     dtype: torch.dtype
+    _blocks: dict[int, tuple[Tensor, Sequence[Tensor]]] = field(default_factory=dict)
 
     @cached_property
     def sees_whole_path(self) -> bool:
@@ -118,34 +125,35 @@ class _TreeMask:
             return bool(self.run.depths.max() < self.window)
         return self.rule is causal_mask_function
 
-    @cached_property
-    def blocks(self) -> tuple[Tensor, list[Tensor]]:
+    def blocks(self, skip: int) -> tuple[Tensor, Sequence[Tensor]]:
         """The slots of all blocks' keys, end to end, and each block's additive mask."""
-        device, biases = self.run.device, []
-        # In any other dtype, each layer would make and keep a copy of its own.
-        is_mixed = torch.is_autocast_enabled(device.type)
-        dtype = torch.get_autocast_dtype(device.type) if is_mixed else self.dtype
-        for visible in self._visible():
-            bias = torch.zeros(visible.shape, dtype=dtype, device=device)
-            biases.append(bias.masked_fill_(send(~visible, device), -torch.inf))
-        slots = torch.from_numpy(np.concatenate([keys for keys, _, _ in self.run.blocks]))
-        return send(slots, device), biases
+        if skip not in self._blocks:
+            device, slots, biases = self.run.device, [], []
+            # In any other dtype, each layer would make and keep a copy of its own.
+            is_mixed = torch.is_autocast_enabled(device.type)
+            dtype = torch.get_autocast_dtype(device.type) if is_mixed else self.dtype
+            for keys, visible in self._visible(skip):
+                bias = torch.full(visible.shape, -torch.inf, dtype=dtype, device=device)
+                biases.append(bias.masked_fill_(send(visible, device), 0))
+                slots.append(keys)
+            self._blocks[skip] = send(torch.from_numpy(np.concatenate(slots)), device), biases
+        return self._blocks[skip]
 
     @cached_property
     def as_tiles(self) -> tiles.Tiles:
-        slots = [keys for keys, _, _ in self.run.blocks]
-        return tiles.Tiles(slots, list(self._visible()), self.run.rows, self.run.device)
+        slots, visible = zip(*self._visible(0), strict=True)
+        return tiles.Tiles(slots, visible, self.run.rows, self.run.device)
 
-    def _visible(self) -> Iterator[Tensor]:
-        start, zero = 0, torch.zeros(1, 1, dtype=torch.long)
-        for _, key_depths, on_path in self.run.blocks:
+    def _visible(self, skip: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+        start, zero = skip, torch.zeros(1, 1, dtype=torch.long)
+        for keys, key_depths, on_path in self.run.blocks(skip):
             visible = torch.from_numpy(on_path)
             if not self.sees_whole_path:
                 depths = torch.from_numpy(self.run.depths[start : start + len(visible), None])
                 visible = visible & self.rule(
                     zero, zero, depths, torch.from_numpy(key_depths)[None]
                 )
-            yield visible
+            yield keys, visible
             start += len(visible)
 
 
@@ -197,27 +205,38 @@ def _tree_attention(
     if ordinary and chains.serves(value.device, value.dtype, value.shape[-1]) and run.as_chains:
         return run.as_chains.attend(query, key, value, scale)[None], None
 
-    slots, biases = attention_mask.blocks
-    heights, widths = zip(*(bias.shape for bias in biases), strict=True)
-    queries = query.split(heights)
-    keys, values = (x.index_select(0, slots).split(widths) for x in (key, value))
+    stem = run.stem if ordinary else 0
+    blocks: list[tuple[Any, ...]] = [(query[:stem], key[:stem], value[:stem], None)] if stem else []
+    if stem < len(query):
+        slots, biases = attention_mask.blocks(stem)
+        heights, widths = zip(*(bias.shape for bias in biases), strict=True)
+        queries = (query[stem:] if stem else query).split(heights)
+        keys, values = (x.index_select(0, slots).split(widths) for x in (key, value))
+        blocks += zip(queries, keys, values, biases, strict=True)
     outs = [
         attend(*(x.transpose(0, 1)[None] for x in block), bias)[0].transpose(0, 1)
-        for *block, bias in zip(queries, keys, values, biases, strict=True)
+        for *block, bias in blocks
     ]
     return torch.cat(outs)[None], None
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
 ) -> Tensor:
-    """Each is ``[batch, heads, nodes, dim]``. Only a CPU fuses a mask with grouped heads."""
+    """Each is ``[batch, heads, nodes, dim]``. With no ``bias``, attention is causal."""
     group = query.shape[1] // key.shape[1]
+    # Only a CPU fuses a mask with grouped heads.
     if group > 1 and (softcap is not None or is_asynchronous(query.device)):
         key, value = (x.repeat_interleave(group, 1) for x in (key, value))
     if softcap is None:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": key.shape[1] < query.shape[1]}
-        return F.scaled_dot_product_attention(query, key, value, bias, **options)
+        return F.scaled_dot_product_attention(query, key, value, bias, 0.0, bias is None, **options)
+    assert bias is not None
     scores = (query @ key.mT * (scale / softcap)).tanh() * softcap + bias
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
