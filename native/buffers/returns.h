@@ -32,10 +32,12 @@ T unless(bool zero, T x) {
 // Both estimators are x[t] = base[t] + decay[t] * x[t + 1], with no second term at an episode's
 // end. `out` gets x: the advantage if there are values, and the return if there are none.
 template <class T>
-void scan(const Steps<T>& in, T* out) {
+void scan_blocks(const Steps<T>& in, T* out) {
   // Each step waits for the one after it, so several rows run side by side. Blocks of time keep
-  // the terms in the first-level cache, and the loops that make them can be vectorised.
-  constexpr std::size_t kRows = 4, kSteps = 128;
+  // the terms in the first-level cache, and the loops that make them can be vectorised. A block's
+  // length is no power of two, so that its rows fall in different sets of that cache.
+  constexpr std::size_t kRows = 6, kSteps = 264;
+  const T no_value[kSteps] = {};
   double base[kRows][kSteps] = {}, decay[kRows][kSteps] = {}, gamma[kSteps];
   std::fill_n(gamma, kSteps, in.gamma);
   const double lambda = in.lambda, own_share = in.value ? 1 : 1 - lambda;
@@ -55,22 +57,40 @@ void scan(const Steps<T>& in, T* out) {
           next[t] = unless(in.terminated[at + t], in.next_value[at + t]);
         }
         if (end == in.steps) goes_on[n - 1] = 0;
+        const T* value = in.value ? in.value + at : no_value;
         for (std::size_t t = 0; t < n; ++t) {
           const double share = 1 - goes_on[t] * (1 - own_share);
-          base[r][t] = in.reward[at + t] + gamma[t] * share * next[t];
+          base[r][t] = in.reward[at + t] + gamma[t] * share * next[t] - value[t];
           decay[r][t] = gamma[t] * lambda * goes_on[t];
         }
-        if (in.value)
-          for (std::size_t t = 0; t < n; ++t) base[r][t] -= in.value[at + t];
       }
+      // `unless` would be slower here, as it moves each sum to an integer register and back.
       for (std::size_t t = n; t-- > 0;)
         for (std::size_t r = 0; r < kRows; ++r)
-          base[r][t] = x[r] = base[r][t] + unless(!(decay[r][t] > 0), decay[r][t] * x[r]);
+          base[r][t] = x[r] = base[r][t] + decay[r][t] * (decay[r][t] > 0 ? x[r] : 0);
       for (std::size_t r = 0; r < rows; ++r)
         for (std::size_t t = 0; t < n; ++t)
           out[(first + r) * in.steps + end - n + t] = static_cast<T>(base[r][t]);
     }
   }
 }
+
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32)
+// The same code, compiled for wider vectors. Without FMA it rounds exactly as the other does.
+template <class T>
+__attribute__((target("avx2"), flatten)) void scan_avx2(const Steps<T>& in, T* out) {
+  scan_blocks(in, out);
+}
+
+template <class T>
+void scan(const Steps<T>& in, T* out) {
+  __builtin_cpu_supports("avx2") ? scan_avx2(in, out) : scan_blocks(in, out);
+}
+#else
+template <class T>
+void scan(const Steps<T>& in, T* out) {
+  scan_blocks(in, out);
+}
+#endif
 
 }  // namespace workbench

@@ -108,8 +108,10 @@ def test_nan_stays_in_its_episode_and_is_ignored_after_termination(either_scan):
     assert result[2:].isnan().all()
 
 
-def test_float64_keeps_its_precision(either_scan):
-    data, value, gamma = steps(3, 40, dtype=torch.float64)
+# The C++ scan works in blocks of 6 rows and 264 steps.
+@pytest.mark.parametrize("shape", [(3, 40), (6, 264), (7, 265), (13, 529)])
+def test_float64_keeps_its_precision(either_scan, shape):
+    data, value, gamma = steps(*shape, dtype=torch.float64)
     advantage, _ = wb.gae(**data, value=value, gamma=gamma)
     close(advantage, plain_loop(data, value, gamma, 0.95)[0], 1e-12)
 
