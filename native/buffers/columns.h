@@ -25,15 +25,18 @@ void gather_rows(const char* from, char* to, const Indices& index, std::size_t s
 }
 
 // Rows lie far apart, so the processor cannot guess the next. Each cache line that is copied asks
-// for the same line of the next row.
+// for the same line of a later row. It goes to the second-level cache, which can wait for more
+// lines at once than the first.
 inline void gather_long_rows(const char* from, char* to, const Indices& index, std::size_t size) {
+  constexpr std::size_t kAhead = 4;
   for (std::size_t k = 0; k < index.size(); ++k, to += size) {
     const char* row = from + index[k] * size;
-    [[maybe_unused]] const char* next = from + index[std::min(k + 1, index.size() - 1)] * size;
+    [[maybe_unused]] const char* later =
+        from + index[std::min(k + kAhead, index.size() - 1)] * size;
     std::size_t at = 0;
     for (; at + kLine <= size; at += kLine) {
 #if defined(__GNUC__)
-      __builtin_prefetch(next + at);
+      __builtin_prefetch(later + at, /*write=*/0, /*locality=*/2);
 #endif
       std::memcpy(to + at, row + at, kLine);
     }
