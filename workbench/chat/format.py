@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.chat import calls
+from workbench.chat import calls, locality
 from workbench.chat.codec import Codec, Span, any_of, defuse
 from workbench.chat.history import History, Message, ToolCall
 from workbench.chat.layout import ASKED, NEXT, PLAIN, SAID, Layout, between, shared_start
@@ -106,6 +106,8 @@ class ChatFormat:
         """
         called = bool(history[-1].tool_calls) and not self.inline_tools
         ending = self.ending(called)
+        if self.template.reach is not None:
+            history = locality.abridged(history, messages, self.template.reach)
         # The template sees a stand-in for each reply, whose real text it might choke on.
         earlier = [_stand_in(m, "a") if m.role == "assistant" else m for m in history[:-1]]
         last = _stand_in(history[-1], SAID) if called else Message("assistant", SAID)

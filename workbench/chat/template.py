@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from workbench.chat import locality
 from workbench.chat.codec import any_of, defuse
 from workbench.chat.history import History, Message, ToolCall
 
@@ -116,6 +117,13 @@ class Template:
                 f"The chat template drops {' and '.join(lost)}. {self._fix(history)}"
             )
         self._verified.add(shape)
+
+    @cached_property
+    def reach(self) -> int | None:
+        """As ``locality.reach``. A tokenizer that renders in a way of its own is not local."""
+        renderer = getattr(self.tokenizer.apply_chat_template, "__module__", None)
+        is_stock = renderer == "transformers.tokenization_utils_base"
+        return locality.reach(self.source) if is_stock else None
 
     @cached_property
     def lists_tools(self) -> bool:
