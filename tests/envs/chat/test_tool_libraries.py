@@ -96,6 +96,13 @@ def test_a_client_may_be_given_and_every_page_of_its_tools_is_read():
         assert [tool.__name__ for tool in tools] == ["first", "second"]
 
 
+def test_an_error_in_the_block_comes_out_as_it_is():
+    with pytest.raises(KeyError, match="mine"), MCPTools(SERVER) as tools:
+        ((pid,),) = results([tagged("pid")], tools)
+        raise KeyError("mine")
+    assert not psutil.pid_exists(int(pid))
+
+
 def test_a_run_with_these_tools_trains_and_resumes(tools, tmp_path):
     def train(steps):
         env = wb.ChatEnv(["a"], 2, 1, tools=[next(iter(tools)), PythonTool()])

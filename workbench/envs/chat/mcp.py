@@ -55,6 +55,10 @@ class MCPTools(ExitStack):
             ) from error
         self._listed = [tool for page in pages for tool in page.tools]
 
+    def __exit__(self, *_: object) -> None:
+        # Told of the block's exception, the session would wrap it in exception groups.
+        super().__exit__(None, None, None)
+
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         for tool in self._listed:
             body = {"name": tool.name, "description": tool.description or ""}
