@@ -19,8 +19,8 @@ def run_cell(monkeypatch, tmp_path):
     def run_cell(code, **names):
         outputs.clear()
         shell.user_ns.update(names)
-        error = shell.run_cell(code).error_in_exec
-        return list(outputs.values()), type(error)
+        error = shell.run_cell(code, store_history=True).error_in_exec
+        return list(filter(None, outputs.values())), type(error)
 
     monkeypatch.setattr(dashboard, "in_notebook", lambda: True)
     monkeypatch.setattr(shell.display_pub, "publish", publish)
@@ -43,3 +43,18 @@ def test_an_interrupt_in_the_last_evaluation_and_each_run_after_it(run_cell):
     assert run_cell(code, loop=loop) == ([start], KeyboardInterrupt)
     assert run_cell(code) == ([f"{start}, score after 3"], type(None))
     assert run_cell(code + code) == ([f"{start}, score after 5"], type(None))
+
+
+def test_an_interrupt_before_the_first_picture_still_leaves_one(run_cell):
+    def interrupt(run):
+        raise KeyboardInterrupt
+
+    loop = wb.Loop(int, Falling(), callbacks=[interrupt, wb.Dashboard()])
+    shown, error = run_cell("loop.train(2, progress=False)", loop=loop)
+    assert (shown, error) == (["1 step, last loss 1"], KeyboardInterrupt)
+
+
+def test_a_run_that_is_the_cells_value_takes_the_place_of_its_dashboard(run_cell):
+    loop = wb.Loop(int, Falling(), callbacks=[wb.Dashboard()])
+    assert run_cell("loop.train(2, progress=False)", loop=loop)[0] == []
+    assert run_cell("loop.train(2, progress=False).metrics")[0] == ["2 steps, last loss 0.5"]

@@ -20,7 +20,8 @@ class Dashboard:
     clipped and with no spread, where the time goes, and what ``run.diagnose()`` finds. For
     another algorithm than GRPO, it shows the metrics that ``update`` returns. Steps are
     skipped so that drawing takes about a twentieth of the time. The last one is always drawn when
-    the cell ends, and is saved with the notebook. Outside a notebook it draws nothing.
+    the cell ends, and is saved with the notebook. If the cell's value is the run, which shows the
+    same plots, that takes the dashboard's place. Outside a notebook it draws nothing.
 
     Example:
         >>> run = wb.GRPOTrainer(policy, env, callbacks=[wb.Dashboard()]).train(steps=40)
@@ -30,38 +31,46 @@ class Dashboard:
         self._run: Run | None = None
         self._output: Any = None
         self._due = 0.0
+        self._awaits_end_of_cell = False
 
     def __call__(self, run: "Run") -> None:
-        if self._output is not None and run is not self._run:
+        if self._awaits_end_of_cell and run is not self._run:
             self._finish()  # Each run keeps a picture of its own.
         self._run = run
-        if in_notebook() and (self._output is None or time.monotonic() >= self._due):
+        if not in_notebook():
+            return
+        if not self._awaits_end_of_cell:
+            shell().events.register("post_run_cell", self._finish)
+            self._awaits_end_of_cell = True
+        if self._output is None or time.monotonic() >= self._due:
             self._draw()
 
     def on_start(self, run: "Run") -> None:
-        """Draw a run that already has steps, as ``train`` may have none left to take."""
-        if run.metrics:
-            self(run)
+        """Follow the run from now, as ``train`` may end before it calls back after a step."""
+        self(run)
 
     def _draw(self) -> None:
         from IPython.display import display
 
-        assert self._run is not None
+        if self._run is None or not self._run.metrics:
+            return
         start = time.monotonic()
         bundle = {"text/html": self._repr_html_(), "text/plain": ", ".join(headline(self._run))}
         if self._output is None:
             self._output = display(bundle, raw=True, display_id=True)
-            shell().events.register("post_run_cell", self._finish)
         else:
             self._output.update(bundle, raw=True)
         self._due = start + _PATIENCE * (time.monotonic() - start)
 
-    def _finish(self, result: Any = None) -> None:
+    def _finish(self, cell: Any = None) -> None:
         shell().events.unregister("post_run_cell", self._finish)
         try:
-            self._draw()
+            if cell is None or cell.result is not self._run:
+                self._draw()
+            elif self._output is not None:  # The run has drawn itself, as the cell's value.
+                self._output.update({"text/plain": ""}, raw=True)
         finally:
-            self._output = None
+            self._output, self._awaits_end_of_cell = None, False
 
     def _repr_html_(self) -> str:
         return page(overview(self._run) if self._run else "Pass this in a trainer's callbacks.")
