@@ -8,6 +8,7 @@ import torch
 import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from tests.training.setups import make_env
+from tests.views.controls import controls, screen
 from tests.views.test_tokens import fill, scored, soup
 from workbench.chat.ragged import column, values
 
@@ -172,10 +173,10 @@ def test_the_browser_gives_a_colour_of_the_users_own_a_named_button(models):
     rollout = make_env().rollout(policy=models[0])
     own = {"by_turn": wb.credit.by_turn, "change in log-prob": wb.colors.change(*models)}
     for name, color in own.items():
-        bar, output = wb.browse(rollout, color, display=False).widget.children
-        buttons, opening = bar.children[-1], output.value
+        view = wb.browse(rollout, color, display=False)
+        (buttons,), opening = controls(view, "ToggleButtons"), screen(view)
         assert buttons.label == name and name in opening
         buttons.value = "mask"
-        assert "context only" in output.value
+        assert "context only" in screen(view)
         buttons.label = name
-        assert output.value == opening
+        assert screen(view) == opening

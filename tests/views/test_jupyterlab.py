@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -18,6 +19,8 @@ CHROMIUM = next(
 )
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
 
+ROOT = Path(__file__).parents[2]
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 SCRIPT = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
 CELLS = {
     "setup": """
@@ -55,8 +58,32 @@ trainer = wb.GRPOTrainer(tiny_policy(), env, callbacks=[wb.Dashboard()])
 trainer.train(1, progress=False);
 """,
     "again": "trainer.train(1, progress=False);",
+    "value": "trainer.train(1, progress=False)",
+    "define": """
+def wait_if(place):
+    if Path(place).exists():
+        Path(place).unlink()
+        time.sleep(300)
+
+def pause(run):
+    if len(run.metrics) == 2:
+        wait_if("at-step-2")
+
+def judged(response):
+    if len(slow.run.metrics) == 3:
+        wait_if("in-last-evaluation")
+    return len(set(response)) / 8
+
+env_of_slow = wb.ChatEnv(["a"], 2, 1).append_transform(wb.Reward(judged))
+slow = wb.GRPOTrainer(
+    tiny_policy(), env_of_slow, eval_prompts=["b"], callbacks=[wb.Dashboard(), pause], out="slow"
+)
+""",
+    "interrupted": "",
+    "curve": "wb.learning_curve(run)",
     "compare": "wb.compare([run, train(1, 1e-3), train(0, 1e-2)])",
     "browse": "wb.browse(with_rollouts())",
+    "search": "wb.browse(with_rollouts(), 'log_prob');",
     "playground": f"wb.playground(Scripted('old'), Scripted({SCRIPT!r}), samples=1)",
     "tree": "show_tree(guessing(secrets=[1, 2, 3, 4, 5, 6, 7, 8]))",
     "untrusted": """
@@ -83,6 +110,7 @@ def url(folder):
     cells = [nbformat.v4.new_code_cell(source.strip()) for source in CELLS.values()]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "views.ipynb")
+    shutil.copy(ROOT / "notebooks" / "jupytext.toml", folder)
     for plugin, settings in {
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
         "apputils-extension/themes": {"adaptive-theme": True},
@@ -95,7 +123,7 @@ def url(folder):
     env = os.environ | dict.fromkeys([*own, "JUPYTERLAB_WORKSPACES_DIR"], str(folder / "state"))
     env |= {
         "JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"),
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": str(ROOT),
     }
     token = secrets.token_hex()
     command = [
@@ -138,8 +166,7 @@ def lab(url, folder):
         page = browser.new_page(viewport={"width": 1400, "height": 1100})
         page.set_default_timeout(300_000)
         page.goto(url)
-        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        page.wait_for_function(f"{kernel}?.status == 'idle'")
+        page.wait_for_function(f"{KERNEL}?.status == 'idle'")
         page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
         failure = page.locator(".jp-RenderedText:has-text('Traceback')")
         expect(
@@ -157,6 +184,26 @@ def output(page, cell):
     return (
         page.locator(".jp-Notebook .jp-Cell").nth(list(CELLS).index(cell)).locator(".jp-OutputArea")
     )
+
+
+def live(page, cell):
+    """The widget in a cell, without the hidden static form beside it."""
+    return output(page, cell).locator(".wb-live")
+
+
+def model(cell):
+    return f"jupyterapp.shell.currentWidget.content.widgets[{list(CELLS).index(cell)}].model"
+
+
+def command(page, name):
+    page.evaluate(f"jupyterapp.commands.execute('{name}').then(() => {{}})")
+
+
+def keep_pictures(page, suffix):
+    if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
+        for cell in CELLS:
+            if output(page, cell).is_visible():
+                output(page, cell).screenshot(path=Path(folder) / f"{cell}-{suffix}.png")
 
 
 def test_a_view_appears_once_in_mid_cell_and_at_the_end(lab):
@@ -178,16 +225,39 @@ def test_the_dashboard_updates_in_place_and_ends_on_the_last_step(lab):
 
 
 def test_a_finished_cell_that_is_run_again_has_one_dashboard(lab):
-    for cell in ("finished", "again"):
+    for cell in ("finished", "again", "value"):
         expect(output(lab, cell).locator(".wb img")).to_have_count(1)
+
+
+def test_a_cell_has_one_dashboard_and_one_bar_after_each_interrupt_and_at_the_end(lab, folder):
+    cell = output(lab, "interrupted")
+    lab.evaluate(f"{model('interrupted')}.sharedModel.setSource('slow.train(3)')")
+
+    for place, steps in (("at-step-2", 2), ("in-last-evaluation", 3), (None, 3)):
+        if place:
+            (folder / place).touch()
+        index = list(CELLS).index("interrupted")
+        lab.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+        lab.evaluate("window.ran = jupyterapp.commands.execute('notebook:run-cell'); 0")
+        if place:
+            deadline = time.monotonic() + 300
+            while (folder / place).exists():  # The kernel removes it, and then sleeps.
+                assert time.monotonic() < deadline, cell.inner_text()
+                time.sleep(0.05)
+            command(lab, "notebook:interrupt-kernel")
+        lab.evaluate("ran.then(() => {})")
+        assert ("KeyboardInterrupt" in cell.inner_text()) == bool(place)
+        expect(cell.locator(".wb img")).to_have_count(1)
+        expect(cell.locator(".wb b").first).to_have_text(f"{steps} steps")
+        expect(cell.get_by_text(re.compile(rf"█.*\s{steps}/3\s"))).to_have_count(1)
+    expect(cell.locator(".wb")).to_contain_text("accuracy after")
 
 
 def test_an_untrusted_notebook_keeps_the_tokens_colours_and_lines_and_lists_the_graph(lab):
     stripped = output(lab, "stripped")
     expect(stripped.locator(".drawn")).to_be_visible()
     expect(stripped.locator(".instead")).to_be_hidden()
-    cell = f"jupyterapp.shell.currentWidget.content.widgets[{list(CELLS).index('stripped')}]"
-    lab.evaluate(f"{cell}.model.trusted = false")
+    lab.evaluate(f"{model('stripped')}.trusted = false")
     expect(stripped.locator("style")).to_have_count(0)
     expect(stripped.locator(".on").first).to_have_css("background-color", "rgba(59, 130, 246, 0.6)")
     assert "white-space:pre-wrap" in stripped.locator(".text").first.get_attribute("style")
@@ -196,16 +266,32 @@ def test_an_untrusted_notebook_keeps_the_tokens_colours_and_lines_and_lists_the_
 
 
 def test_the_browser_answers_the_mouse_and_the_keyboard(lab):
-    browser = output(lab, "browse")
-    browser.locator("select").nth(0).select_option(index=1)
-    browser.locator("select").nth(1).select_option(index=2)
+    browser = live(lab, "browse")
+    browser.get_by_label("Group").select_option(index=1)
+    browser.get_by_label("Sample").select_option(index=2)
     browser.locator(".noUi-handle").press("ArrowLeft")
     expect(browser.locator(".text")).to_contain_text(["second", "step 1 b"])
     expect(browser.locator(".text")).to_have_count(2)
 
 
+def test_the_browser_sorts_filters_and_searches_all_steps(lab):
+    browser = live(lab, "search")
+    matches = browser.locator("select[size] option")
+    browser.get_by_label("Sort").select_option("lowest reward")
+    expect(matches).to_have_count(8)
+    expect(browser.locator(".text").last).to_contain_text("step 2 a")
+    browser.get_by_label("Only").select_option("positive advantage")
+    expect(matches).to_have_count(4)
+    browser.get_by_label("In reply").fill("STEP 1")
+    browser.get_by_label("In reply").press("Enter")
+    expect(matches).to_have_count(2)
+    matches.last.click()
+    expect(browser.locator(".text")).to_contain_text(["second", "step 1 b"])
+    expect(output(lab, "search").locator(".wb:visible")).to_have_count(1)
+
+
 def test_the_browser_has_a_tab_for_the_tree(lab):
-    browser = output(lab, "browse")
+    browser = live(lab, "browse")
     browser.get_by_role("button", name="tree").click()
     expect(browser.locator(".tree .node")).to_have_count(3)
     browser.get_by_role("button", name="advantage").click()
@@ -216,8 +302,7 @@ def test_a_tree_grows_to_the_right_and_keeps_its_colours_in_an_untrusted_noteboo
     root, child = (output(lab, "tree").locator(".tree .node").nth(i).bounding_box() for i in (0, 1))
     assert child["y"] == root["y"] and child["x"] > root["x"] + root["width"]
 
-    cell = f"jupyterapp.shell.currentWidget.content.widgets[{list(CELLS).index('untrusted')}]"
-    lab.evaluate(f"{cell}.model.trusted = false")
+    lab.evaluate(f"{model('untrusted')}.trusted = false")
     untrusted = output(lab, "untrusted")
     expect(untrusted.locator("style")).to_have_count(0)
     expect(untrusted.locator("li li").first).to_contain_text("4× Higher than 4.6∎ reward 0.50")
@@ -226,14 +311,14 @@ def test_a_tree_grows_to_the_right_and_keeps_its_colours_in_an_untrusted_noteboo
 
 
 def test_the_playground_takes_a_typed_prompt(lab):
-    playground = output(lab, "playground")
+    playground = live(lab, "playground")
     playground.locator("textarea").fill("Something else")
     playground.get_by_role("button", name="Generate").click()
     expect(playground.locator(".wb b").first).to_have_text("Something else")
 
 
 def test_ten_thousand_tokens_are_all_there_and_can_be_recoloured(lab):
-    long = output(lab, "long")
+    long = live(lab, "long")
     long.get_by_role("button", name="entropy").click()
     expect(long.locator(".end")).to_contain_text("entropy (nats)")
     long.locator(".on").last.hover()
@@ -251,6 +336,70 @@ def test_text_follows_the_theme(lab, theme):
     for cell in ("show", "browse"):
         colour = output(lab, cell).locator(".on").first.evaluate("e => getComputedStyle(e).color")
         assert ("255, 255, 255" in colour) == (theme == "dark")
-    if pictures := os.environ.get("WORKBENCH_SCREENSHOTS"):
-        for cell in list(CELLS)[1:]:
-            output(lab, cell).screenshot(path=Path(pictures) / f"{cell}-{theme}.png")
+    keep_pictures(lab, theme)
+
+
+# The tests from here on end the kernel, and so come last.
+
+
+@pytest.fixture(scope="module")
+def reopened(lab):
+    """The notebook after use, a save, the kernel's end, and a new visit to the page."""
+    live(lab, "browse").get_by_role("button", name="entropy").click()
+    live(lab, "playground").locator("textarea").fill("The last question")
+    live(lab, "playground").get_by_role("button", name="Generate").click()
+    expect(output(lab, "browse").locator(".wb-saved")).to_contain_text("entropy (nats)")
+    expect(output(lab, "playground").locator(".wb-saved")).to_contain_text("The last question")
+    for cell, source in {"interrupted": "slow.train(3);", "long": "pass  # An edit"}.items():
+        lab.evaluate(f"{model(cell)}.sharedModel.setSource({source!r})")
+        index = list(CELLS).index(cell)
+        lab.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+        command(lab, "notebook:run-cell")
+    command(lab, "notebook:clear-cell-output")
+    for cell in ("untrusted", "stripped"):
+        lab.evaluate(f"{model(cell)}.trusted = true")
+    lab.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    lab.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    lab.reload()
+    return lab
+
+
+def assert_static_forms(page):
+    shown = {"browse": "entropy (nats)", "playground": "The last question", "interrupted": "3/3"}
+    for cell, text in shown.items():
+        expect(output(page, cell).get_by_text(text).first).to_be_visible()
+    expect(output(page, "interrupted").locator(".wb img")).to_be_visible()
+    assert not re.search(
+        "Loading widget|model not found", page.locator(".jp-Notebook").inner_text()
+    )
+    assert page.evaluate("window.hacked") is None
+
+
+def test_saving_changes_the_paired_script_too(reopened, folder):
+    for name in ("views.ipynb", "views.py"):
+        assert "# An edit" in (folder / name).read_text()
+
+
+def test_a_reopened_notebook_has_each_view_as_it_was_last_shown(reopened):
+    # JupyterLab starts a new kernel, which knows none of the widgets.
+    expect(output(reopened, "browse")).to_contain_text("model not found")
+    assert_static_forms(reopened)
+    keep_pictures(reopened, "reopened")
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_so_has_a_notebook_that_is_opened_with_no_kernel(reopened, folder, trusted):
+    notebook = nbformat.read(folder / "views.ipynb", 4)
+    if not trusted:  # Any change breaks the signature.
+        notebook.cells[0].source += "\n# From a colleague"
+    nbformat.write(notebook, folder / f"copy-{trusted}.ipynb")
+    command(reopened, "application:close-all")
+    options = {"path": f"copy-{trusted}.ipynb", "kernelPreference": {"shouldStart": False}}
+    reopened.evaluate(
+        "o => jupyterapp.commands.execute('docmanager:open', o).then(() => {})", options
+    )
+    expect(output(reopened, "browse").locator(".wb")).to_be_visible()
+    assert reopened.evaluate(f"{model('browse')}.trusted") is trusted
+    assert reopened.evaluate(f"!{KERNEL}")
+    assert_static_forms(reopened)
+    keep_pictures(reopened, "no-kernel" if trusted else "untrusted")

@@ -8,6 +8,7 @@ from bs4 import BeautifulSoup
 import workbench as wb
 from tests.tasks.scripted import play
 from tests.tiny import tiny_policy
+from tests.views.controls import controls, screen
 from tests.views.games import guessing
 from tests.views.runs import with_rollouts
 from workbench.chat.ragged import column, values
@@ -155,12 +156,12 @@ def test_unscored_and_cut_off_episodes_and_parts_of_a_rollout():
 
 
 def test_the_browser_has_a_tab_for_the_tree_that_follows_the_step_and_the_group():
-    bar, output = wb.browse(with_rollouts(), display=False).widget.children
-    step, group, sample, tab = bar.children
+    view = wb.browse(with_rollouts(), display=False)
+    step, group, sample, tab = controls(view, "Step", "Group", "Sample", "ToggleButtons")
     tab.value, step.value, group.index = "tree", 1, 1
-    page = BeautifulSoup(output.value, "html.parser")
+    page = BeautifulSoup(screen(view), "html.parser")
     assert [s.get_text() for s in page.select(".tree .said")] == ["step 1 ", "a∎", "b∎"]
-    assert page.summary.get_text() == "second" and sample.disabled
+    assert page.summary.get_text() == "second" and sample.disabled and page.b.text == "Step 1"
     assert wb.browse(guessing(), "tree", display=False).text == SEARCH
 
 
@@ -168,7 +169,7 @@ def test_the_browser_opens_on_any_column_with_a_value_for_each_token():
     batch = scored("a", "b")
     for key in ("teacher_kl", "mine"):
         batch[key, "full"] = column([row.float() for row in values(batch, ("masks", "full"))])
-    tab = wb.browse(batch, "mine", display=False).widget.children[0].children[-1]
+    (tab,) = controls(wb.browse(batch, "mine", display=False), "ToggleButtons")
     assert tab.value == "mine" and "teacher_kl" in tab.options
 
 

@@ -8,6 +8,7 @@ from traitlets.config import Config
 import workbench as wb
 from tests.tasks.scripted import Scripted
 from tests.tiny import tiny_policy
+from tests.views.controls import controls, screen
 from tests.views.runs import made_up, with_rollouts
 
 
@@ -18,21 +19,20 @@ def texts(html):
 def test_the_browser_follows_its_controls_and_reads_a_folder(tmp_path):
     with_rollouts(tmp_path)
     view = wb.browse(tmp_path, display=False)
-    bar, output = view.widget.children
-    step, group, sample, color = bar.children
+    step, group, sample, color = controls(view, "Step", "Group", "Sample", "ToggleButtons")
     assert texts(view.html)[1:] == ["step 2 a<|im_end|>", "step 2 b<|im_end|>"]
     assert color.options == ("mask", "log_prob", "advantage", "entropy", "tree")
 
     group.index, sample.index, step.value, color.value = 1, 2, 1, "entropy"
-    prompt, reply = texts(output.value)
-    assert "second" in prompt and reply == "step 1 b<|im_end|>" and "entropy (nats)" in output.value
+    prompt, reply = texts(screen(view))
+    assert "second" in prompt and reply == "step 1 b<|im_end|>" and "entropy (nats)" in screen(view)
 
 
 def test_the_browser_shows_an_error_where_it_can_be_seen(tmp_path):
-    bar, output = wb.browse(with_rollouts(tmp_path), display=False).widget.children
+    view = wb.browse(with_rollouts(tmp_path), display=False)
     shutil.rmtree(tmp_path / "rollouts")
-    bar.children[0].value = 1
-    assert "no episodes for step 1" in output.value
+    controls(view, "Step")[0].value = 1
+    assert "no episodes for step 1" in screen(view)
 
 
 def test_the_browser_refuses_what_is_not_there():
@@ -50,12 +50,11 @@ def test_the_playground_asks_both_models_and_keeps_the_context_and_their_setting
     view = wb.playground(base, trained, row, samples=2, display=False)
     assert texts(view.html) == ["old<|im_end|>"] * 2 + ["new<|im_end|>"] * 2
 
-    box, bar, output = view.widget.children
-    button, temperature = bar.children
+    box, button, temperature = controls(view, "Textarea", "Generate", "Temperature")
     box.value, temperature.value = "<b>Why?", 0.0
     button.click()
-    assert (
-        texts(output.value) == ["old<|im_end|>", "new<|im_end|>"] and "<b>Why" not in output.value
+    assert texts(screen(view)) == ["old<|im_end|>", "new<|im_end|>"] and "<b>Why" not in screen(
+        view
     )
     for policy in (base, trained):
         prompt, used = policy.heard[-1]
@@ -66,10 +65,11 @@ def test_the_playground_asks_both_models_and_keeps_the_context_and_their_setting
 def test_the_playground_survives_a_prompt_that_is_too_long():
     policy = Scripted("a")
     policy.context_length = 100
-    box, bar, output = wb.playground(policy, policy, display=False).widget.children
+    view = wb.playground(policy, policy, display=False)
+    box, button = controls(view, "Textarea", "Generate")
     box.value = "x" * 200
-    bar.children[0].click()
-    assert "no room for a reply" in output.value and not bar.children[0].disabled
+    button.click()
+    assert "no room for a reply" in screen(view) and not button.disabled
 
 
 def test_the_dashboard_draws_the_last_step_of_an_interrupted_cell(monkeypatch):

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
 from workbench._base import files
+from workbench._base.progress import bars_as_text
 from workbench.chat.format import ChatFormat
 from workbench.runs import card, checkpoints, owned, provenance
 from workbench.runs.run import Run
@@ -31,6 +32,7 @@ _PROBE = "The quick brown fox counts 12 + 30 = 42 sheep, and then it falls aslee
 _TOLERANCE = 0.01  # Merging in float32 moves a log-prob by far less.
 
 
+@bars_as_text()
 def export(
     run: Source,
     out: str | os.PathLike[str],

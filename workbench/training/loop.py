@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from workbench._base import random_state
 from workbench._base.arguments import as_count
 from workbench._base.interrupts import exiting_cleanly, uninterrupted
+from workbench._base.progress import bars_as_text
 from workbench.distributed import ranks
 from workbench.distributed.ranks import on_first_rank
 from workbench.runs import checkpoints, folder
@@ -196,6 +197,7 @@ class Loop:
         run.config["steps"] = steps
         quiet = not progress or ranks.rank() > 0
         with (
+            bars_as_text(),
             exiting_cleanly(),
             self._writing(),
             self._saved_however_it_ends() as stop_if_asked,

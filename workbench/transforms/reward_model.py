@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from workbench._base.arguments import as_count
+from workbench._base.progress import bars_as_text
 from workbench.chat.format import ChatFormat
 from workbench.chat.history import History, Message, Messages
 from workbench.chat.interfaces import Trainable
@@ -115,7 +116,7 @@ class RewardModel(Reward, Retrying):
                 config.num_labels, text = 1, config.get_text_config()
                 if text.pad_token_id is None:
                     text.pad_token_id = tokenizer.pad_token_id
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), bars_as_text():
                 torch.default_generator.manual_seed(seed)
                 model, report = AutoModelForSequenceClassification.from_pretrained(
                     source, config=config, dtype=dtype, output_loading_info=True
@@ -216,7 +217,8 @@ class RewardModel(Reward, Retrying):
             whole: Any = self._shards.gather("cpu") if self._shards else self.model
             if hasattr(whole, "merge_and_unload"):
                 whole = copy.deepcopy(whole).merge_and_unload()
-            whole.save_pretrained(folder)
+            with bars_as_text():
+                whole.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
         ranks.on_first_rank(write) if self._shards else write()

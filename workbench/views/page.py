@@ -139,26 +139,28 @@ class View:
         widget: The interactive form, if there is one.
     """
 
-    def __init__(
-        self, body: str, text: str, *, ansi: str | None = None, widget: Any = None
-    ) -> None:
-        self.html, self.text, self.widget = page(body), text, widget
+    widget: Any = None
+
+    def __init__(self, body: str, text: str, *, ansi: str | None = None) -> None:
+        self.html, self.text = page(body), text
         self._ansi = ansi or text
         self._shown_in: int | None = None
 
     def display(self) -> None:
         """Show the view in the notebook's current cell, or else print it."""
         if in_notebook():
-            from IPython.display import display
-
-            live = self.widget._repr_mimebundle_() if self.widget is not None else {}
-            display(live | {"text/html": self.html, "text/plain": self.text}, raw=True)
+            self._publish()
         else:
             coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
             encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
             text = self._ansi if coloured else self.text
             print(text.encode(encoding, "backslashreplace").decode(encoding))
         self._shown_in = getattr(shell(), "execution_count", None)
+
+    def _publish(self) -> None:
+        from IPython.display import display
+
+        display({"text/html": self.html, "text/plain": self.text}, raw=True)
 
     def _ipython_display_(self) -> None:
         # A view that has shown itself is often its cell's value too.

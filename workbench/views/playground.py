@@ -9,7 +9,8 @@ from workbench.chat.policy import ChatPolicy, sampling_with
 from workbench.data.prompts import load_prompts
 from workbench.envs.chat.env import ChatEnv
 from workbench.views.episodes import Episode, flatten, read, scale_for
-from workbench.views.page import View, bar, escape, ipywidgets, page, visible
+from workbench.views.interactive import InteractiveView
+from workbench.views.page import View, bar, escape, ipywidgets, visible
 from workbench.views.tokens import legend, line, spans
 
 
@@ -24,7 +25,7 @@ def playground(
 ) -> View:
     """Type a prompt, and see two models' replies side by side, coloured by log-prob.
 
-    The static form holds the replies to ``prompt``.
+    A saved notebook keeps the last replies.
 
     Args:
         base: The policy before training.
@@ -44,7 +45,7 @@ def playground(
             )
     *context, last = load_prompts([prompt])[0]["messages"]
 
-    def answer(text: str, temperature: float) -> tuple[str, str]:
+    def answer(text: str, temperature: float) -> View:
         messages = [*context, last | {"content": text}]
         sides = {
             name: _sample(policy, messages, samples, temperature)
@@ -59,22 +60,20 @@ def playground(
                 columns += line("", reply, "cut off" * episode.truncated)
                 lines.append(visible(f"  {name}: {''.join(episode.pieces[episode.start :])}"))
             columns += "</div>"
-        head = bar(f"<b>{escape(text)}</b>", legend("log_prob", scale))
-        return f'{head}<div class="pair">{columns}</div>', "\n".join(lines)
+        head = bar(
+            f"<b>{escape(text)}</b>", f"temperature {temperature:.3g}", legend("log_prob", scale)
+        )
+        return View(f'{head}<div class="pair">{columns}</div>', "\n".join(lines))
 
     def generate(_: Any) -> None:
         button.disabled = True
         try:
-            output.value = page(answer(box.value, slider.value)[0])
-        except Exception as error:  # A widget's errors reach no cell.
-            output.value = page(
-                f'<div class="fault">{escape(f"{type(error).__name__}: {error}")}</div>'
-            )
+            view.redraw(lambda: answer(box.value, slider.value))
         finally:
             button.disabled = False
 
     widgets = ipywidgets()
-    view = View(*answer(last["content"], temperature))
+    opening = answer(last["content"], temperature)
     box = widgets.Textarea(last["content"], rows=2, layout={"width": "auto", "max_width": "1000px"})
     slider = widgets.FloatSlider(
         temperature,
@@ -85,8 +84,7 @@ def playground(
     )
     button = widgets.Button(description="Generate", button_style="primary")
     button.on_click(generate)
-    output = widgets.HTML(view.html)
-    view.widget = widgets.VBox([box, widgets.HBox([button, slider]), output])
+    view = InteractiveView(opening, [box, widgets.HBox([button, slider])])
     if display:
         view.display()
     return view
