@@ -54,7 +54,8 @@ _MEANING = {
     "adapter_digest": f"other starting adapters. {_RELOAD}",
     "frozen_digest": f"another model. {_RELOAD}",
     "rounded_digest": f"another model. {_RELOAD}",
-    "template_digest": "another chat template or other stop ids. Resume with the same tokenizer",
+    "template_digest": "another chat template or other stop ids. Resume with the same tokenizer, "
+    "template_args and inline_tools",
     "data_digest": "other training data. Resume with the data that it was last trained on",
     "eval_digest": "other evaluation data. Resume with the same evaluation prompts",
 }
