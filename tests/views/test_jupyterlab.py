@@ -20,6 +20,7 @@ CHROMIUM = next(
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
 
 ROOT = Path(__file__).parents[2]
+NOTEBOOK = "jupyterapp.shell.currentWidget"
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 SCRIPT = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
 CELLS = {
@@ -59,6 +60,26 @@ trainer.train(1, progress=False);
 """,
     "again": "trainer.train(1, progress=False);",
     "value": "trainer.train(1, progress=False)",
+    "curve": "wb.learning_curve(run)",
+    "compare": "wb.compare([run, train(1, 1e-3), train(0, 1e-2)])",
+    "browse": "wb.browse(with_rollouts())",
+    "search": "wb.browse(with_rollouts(), 'log_prob');",
+    "playground": f"wb.playground(Scripted('old'), Scripted({SCRIPT!r}), samples=1)",
+    "tree": "show_tree(guessing(secrets=[1, 2, 3, 4, 5, 6, 7, 8]))",
+    "untrusted": """
+from IPython.display import HTML
+batch = guessing(secrets=[4, 6, 8])
+HTML(show_tree(batch, [1.0 * mask for mask in batch["masks", "full"]], display=False).html)
+""",
+    "stripped": """
+costs = wb.Reward(lambda response: len(response))
+sums = play([{"prompt": "2 + 3?", "answer": "82"}], ["a\\nb", "c"], costs)
+HTML(wb.show(sums, "advantage", display=False).html + env._repr_html_())
+""",
+    "long": "wb.browse(play(['Go on'], ['ten bytes ' * 1000]), 'mask')",
+}
+# A second notebook, whose kernel is interrupted and ended.
+SAVED = {name: CELLS[name] for name in ("setup", "browse", "playground")} | {
     "define": """
 def wait_if(place):
     if Path(place).exists():
@@ -80,23 +101,6 @@ slow = wb.GRPOTrainer(
 )
 """,
     "interrupted": "",
-    "curve": "wb.learning_curve(run)",
-    "compare": "wb.compare([run, train(1, 1e-3), train(0, 1e-2)])",
-    "browse": "wb.browse(with_rollouts())",
-    "search": "wb.browse(with_rollouts(), 'log_prob');",
-    "playground": f"wb.playground(Scripted('old'), Scripted({SCRIPT!r}), samples=1)",
-    "tree": "show_tree(guessing(secrets=[1, 2, 3, 4, 5, 6, 7, 8]))",
-    "untrusted": """
-from IPython.display import HTML
-batch = guessing(secrets=[4, 6, 8])
-HTML(show_tree(batch, [1.0 * mask for mask in batch["masks", "full"]], display=False).html)
-""",
-    "stripped": """
-costs = wb.Reward(lambda response: len(response))
-sums = play([{"prompt": "2 + 3?", "answer": "82"}], ["a\\nb", "c"], costs)
-HTML(wb.show(sums, "advantage", display=False).html + env._repr_html_())
-""",
-    "long": "wb.browse(play(['Go on'], ['ten bytes ' * 1000]), 'mask')",
 }
 
 
@@ -107,9 +111,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(folder):
-    cells = [nbformat.v4.new_code_cell(source.strip()) for source in CELLS.values()]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "views.ipynb")
+    for name, sources in {"views.ipynb": CELLS, "saved.ipynb": SAVED}.items():
+        cells = [nbformat.v4.new_code_cell(source.strip()) for source in sources.values()]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / name)
     shutil.copy(ROOT / "notebooks" / "jupytext.toml", folder)
     for plugin, settings in {
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -157,33 +162,42 @@ def url(folder):
 
 
 @pytest.fixture(scope="module")
-def lab(url, folder):
-    """The notebook after Run All. Training is held at step 1 until the dashboard has shown it."""
+def chromium():
     expect.set_options(timeout=300_000)
     quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet)
-        page = browser.new_page(viewport={"width": 1400, "height": 1100})
-        page.set_default_timeout(300_000)
-        page.goto(url)
-        page.wait_for_function(f"{KERNEL}?.status == 'idle'")
-        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-        failure = page.locator(".jp-RenderedText:has-text('Traceback')")
-        expect(
-            output(page, "dashboard").get_by_text("1 step", exact=True).or_(failure)
-        ).to_be_attached()
-        assert not failure.all_inner_texts()
-        (folder / "go").touch()
-        expect(output(page, "long").locator(".card").or_(failure)).to_be_attached()
-        assert not failure.all_inner_texts()
-        yield page
+        yield browser
         browser.close()
 
 
+def open_page(chromium, url, cells):
+    page = chromium.new_page(viewport={"width": 1400, "height": 1100})
+    page.cell_names = list(cells)
+    page.set_default_timeout(300_000)
+    page.goto(url)
+    page.wait_for_function(f"{KERNEL}?.status == 'idle'")
+    return page
+
+
+@pytest.fixture(scope="module")
+def lab(chromium, url, folder):
+    """The notebook after Run All. Training is held at step 1 until the dashboard has shown it."""
+    page = open_page(chromium, url, CELLS)
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    failure = page.locator(".jp-RenderedText:has-text('Traceback')")
+    first_step = output(page, "dashboard").get_by_text("1 step", exact=True)
+    expect(first_step.or_(failure)).to_be_attached()
+    assert not failure.all_inner_texts()
+    (folder / "go").touch()
+    expect(live(page, "long").locator(".card").or_(failure)).to_be_attached()
+    assert not failure.all_inner_texts()
+    return page
+
+
 def output(page, cell):
-    return (
-        page.locator(".jp-Notebook .jp-Cell").nth(list(CELLS).index(cell)).locator(".jp-OutputArea")
-    )
+    cells = page.locator(".jp-Notebook .jp-Cell")
+    return cells.nth(page.cell_names.index(cell)).locator(".jp-OutputArea")
 
 
 def live(page, cell):
@@ -191,17 +205,17 @@ def live(page, cell):
     return output(page, cell).locator(".wb-live")
 
 
-def model(cell):
-    return f"jupyterapp.shell.currentWidget.content.widgets[{list(CELLS).index(cell)}].model"
+def model(page, cell):
+    return f"{NOTEBOOK}.content.widgets[{page.cell_names.index(cell)}].model"
 
 
-def command(page, name):
-    page.evaluate(f"jupyterapp.commands.execute('{name}').then(() => {{}})")
+def command(page, name, **options):
+    page.evaluate("async args => void await jupyterapp.commands.execute(...args)", [name, options])
 
 
 def keep_pictures(page, suffix):
     if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
-        for cell in CELLS:
+        for cell in page.cell_names:
             if output(page, cell).is_visible():
                 output(page, cell).screenshot(path=Path(folder) / f"{cell}-{suffix}.png")
 
@@ -229,35 +243,11 @@ def test_a_finished_cell_that_is_run_again_has_one_dashboard(lab):
         expect(output(lab, cell).locator(".wb img")).to_have_count(1)
 
 
-def test_a_cell_has_one_dashboard_and_one_bar_after_each_interrupt_and_at_the_end(lab, folder):
-    cell = output(lab, "interrupted")
-    lab.evaluate(f"{model('interrupted')}.sharedModel.setSource('slow.train(3)')")
-
-    for place, steps in (("at-step-2", 2), ("in-last-evaluation", 3), (None, 3)):
-        if place:
-            (folder / place).touch()
-        index = list(CELLS).index("interrupted")
-        lab.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
-        lab.evaluate("window.ran = jupyterapp.commands.execute('notebook:run-cell'); 0")
-        if place:
-            deadline = time.monotonic() + 300
-            while (folder / place).exists():  # The kernel removes it, and then sleeps.
-                assert time.monotonic() < deadline, cell.inner_text()
-                time.sleep(0.05)
-            command(lab, "notebook:interrupt-kernel")
-        lab.evaluate("ran.then(() => {})")
-        assert ("KeyboardInterrupt" in cell.inner_text()) == bool(place)
-        expect(cell.locator(".wb img")).to_have_count(1)
-        expect(cell.locator(".wb b").first).to_have_text(f"{steps} steps")
-        expect(cell.get_by_text(re.compile(rf"█.*\s{steps}/3\s"))).to_have_count(1)
-    expect(cell.locator(".wb")).to_contain_text("accuracy after")
-
-
 def test_an_untrusted_notebook_keeps_the_tokens_colours_and_lines_and_lists_the_graph(lab):
     stripped = output(lab, "stripped")
     expect(stripped.locator(".drawn")).to_be_visible()
     expect(stripped.locator(".instead")).to_be_hidden()
-    lab.evaluate(f"{model('stripped')}.trusted = false")
+    lab.evaluate(f"{model(lab, 'stripped')}.trusted = false")
     expect(stripped.locator("style")).to_have_count(0)
     expect(stripped.locator(".on").first).to_have_css("background-color", "rgba(59, 130, 246, 0.6)")
     assert "white-space:pre-wrap" in stripped.locator(".text").first.get_attribute("style")
@@ -302,7 +292,7 @@ def test_a_tree_grows_to_the_right_and_keeps_its_colours_in_an_untrusted_noteboo
     root, child = (output(lab, "tree").locator(".tree .node").nth(i).bounding_box() for i in (0, 1))
     assert child["y"] == root["y"] and child["x"] > root["x"] + root["width"]
 
-    lab.evaluate(f"{model('untrusted')}.trusted = false")
+    lab.evaluate(f"{model(lab, 'untrusted')}.trusted = false")
     untrusted = output(lab, "untrusted")
     expect(untrusted.locator("style")).to_have_count(0)
     expect(untrusted.locator("li li").first).to_contain_text("4× Higher than 4.6∎ reward 0.50")
@@ -339,67 +329,71 @@ def test_text_follows_the_theme(lab, theme):
     keep_pictures(lab, theme)
 
 
-# The tests from here on end the kernel, and so come last.
+def test_a_notebook_is_interrupted_saved_and_reopened(chromium, url, folder):
+    address = url.replace("/tree/views.ipynb", "/workspaces/saved/tree/saved.ipynb")
+    page = open_page(chromium, address, SAVED)
+    command(page, "notebook:run-all-cells")
+    check_one_dashboard_and_bar(page, folder, "slow.train(3)", 2, interrupt="at-step-2")
+    check_one_dashboard_and_bar(page, folder, "slow.train(3)", 3, interrupt="in-last-evaluation")
+    check_one_dashboard_and_bar(page, folder, "slow.train(3)", 3)
+    check_one_dashboard_and_bar(page, folder, "run = slow.train(3)  # An edit", 3)
+
+    live(page, "browse").get_by_role("button", name="entropy").click()
+    live(page, "playground").locator("textarea").fill("The last question")
+    live(page, "playground").get_by_role("button", name="Generate").click()
+    expect(output(page, "browse").locator(".wb-saved")).to_contain_text("entropy (nats)")
+    expect(output(page, "playground").locator(".wb-saved")).to_contain_text("The last question")
+    page.evaluate(f"{NOTEBOOK}.context.save()")
+    for name in ("saved.ipynb", "saved.py"):
+        assert "# An edit" in (folder / name).read_text()
+
+    page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
+    page.goto(address)
+    # JupyterLab starts a new kernel, which knows none of the widgets.
+    expect(output(page, "browse")).to_contain_text("model not found")
+    check_static_forms(page, "reopened")
+
+    for trusted in (True, False):
+        notebook = nbformat.read(folder / "saved.ipynb", 4)
+        if not trusted:  # Any change breaks the signature.
+            notebook.cells[0].source += "\n# From a colleague"
+        nbformat.write(notebook, folder / (path := f"copy-{trusted}.ipynb"))
+        command(page, "application:close-all")
+        command(page, "docmanager:open", path=path, kernelPreference={"shouldStart": False})
+        check_static_forms(page, "no-kernel" if trusted else "untrusted")
+        assert page.evaluate(f"{model(page, 'browse')}.trusted") is trusted
+        assert page.evaluate(f"!{KERNEL}")
+    page.close()
 
 
-@pytest.fixture(scope="module")
-def reopened(lab):
-    """The notebook after use, a save, the kernel's end, and a new visit to the page."""
-    live(lab, "browse").get_by_role("button", name="entropy").click()
-    live(lab, "playground").locator("textarea").fill("The last question")
-    live(lab, "playground").get_by_role("button", name="Generate").click()
-    expect(output(lab, "browse").locator(".wb-saved")).to_contain_text("entropy (nats)")
-    expect(output(lab, "playground").locator(".wb-saved")).to_contain_text("The last question")
-    for cell, source in {"interrupted": "slow.train(3);", "long": "pass  # An edit"}.items():
-        lab.evaluate(f"{model(cell)}.sharedModel.setSource({source!r})")
-        index = list(CELLS).index(cell)
-        lab.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
-        command(lab, "notebook:run-cell")
-    command(lab, "notebook:clear-cell-output")
-    for cell in ("untrusted", "stripped"):
-        lab.evaluate(f"{model(cell)}.trusted = true")
-    lab.evaluate("jupyterapp.shell.currentWidget.context.save()")
-    lab.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    lab.reload()
-    return lab
+def check_one_dashboard_and_bar(page, folder, source, steps, interrupt=None):
+    """Run the last cell, and interrupt it where the kernel finds the file ``interrupt``."""
+    cell = output(page, "interrupted")
+    page.evaluate(f"{model(page, 'interrupted')}.sharedModel.setSource({source!r})")
+    page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {page.cell_names.index('interrupted')}")
+    if interrupt:
+        (folder / interrupt).touch()
+    page.evaluate("void (window.ran = jupyterapp.commands.execute('notebook:run-cell'))")
+    if interrupt:
+        deadline = time.monotonic() + 300
+        while (folder / interrupt).exists():  # The kernel removes it, and then sleeps.
+            assert time.monotonic() < deadline, cell.inner_text()
+            time.sleep(0.05)
+        command(page, "notebook:interrupt-kernel")
+    page.evaluate("ran.then(() => {})")
+    expect(cell.get_by_text("KeyboardInterrupt").first).to_have_count(1 if interrupt else 0)
+    expect(cell.locator(".wb img")).to_have_count(1)
+    expect(cell.locator(".wb b").first).to_have_text(f"{steps} steps")
+    expect(cell.get_by_text("accuracy after")).to_have_count(0 if interrupt else 1)
+    expect(cell.get_by_text(re.compile(rf"█.*\s{steps}/3\s"))).to_have_count(1)
 
 
-def assert_static_forms(page):
+def check_static_forms(page, picture):
     shown = {"browse": "entropy (nats)", "playground": "The last question", "interrupted": "3/3"}
     for cell, text in shown.items():
         expect(output(page, cell).get_by_text(text).first).to_be_visible()
     expect(output(page, "interrupted").locator(".wb img")).to_be_visible()
-    assert not re.search(
-        "Loading widget|model not found", page.locator(".jp-Notebook").inner_text()
-    )
+    visible = page.locator(".jp-Notebook").inner_text()
+    assert "Loading widget" not in visible and "model not found" not in visible
     assert page.evaluate("window.hacked") is None
-
-
-def test_saving_changes_the_paired_script_too(reopened, folder):
-    for name in ("views.ipynb", "views.py"):
-        assert "# An edit" in (folder / name).read_text()
-
-
-def test_a_reopened_notebook_has_each_view_as_it_was_last_shown(reopened):
-    # JupyterLab starts a new kernel, which knows none of the widgets.
-    expect(output(reopened, "browse")).to_contain_text("model not found")
-    assert_static_forms(reopened)
-    keep_pictures(reopened, "reopened")
-
-
-@pytest.mark.parametrize("trusted", [True, False])
-def test_so_has_a_notebook_that_is_opened_with_no_kernel(reopened, folder, trusted):
-    notebook = nbformat.read(folder / "views.ipynb", 4)
-    if not trusted:  # Any change breaks the signature.
-        notebook.cells[0].source += "\n# From a colleague"
-    nbformat.write(notebook, folder / f"copy-{trusted}.ipynb")
-    command(reopened, "application:close-all")
-    options = {"path": f"copy-{trusted}.ipynb", "kernelPreference": {"shouldStart": False}}
-    reopened.evaluate(
-        "o => jupyterapp.commands.execute('docmanager:open', o).then(() => {})", options
-    )
-    expect(output(reopened, "browse").locator(".wb")).to_be_visible()
-    assert reopened.evaluate(f"{model('browse')}.trusted") is trusted
-    assert reopened.evaluate(f"!{KERNEL}")
-    assert_static_forms(reopened)
-    keep_pictures(reopened, "no-kernel" if trusted else "untrusted")
+    keep_pictures(page, picture)

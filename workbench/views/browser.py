@@ -117,14 +117,14 @@ def browse(
         listing.layout.display, matches.options = "none", []
         if asked == ["latest", "all", "", ""]:
             return draw(color)
+        listing.layout.display, tally.value = None, f"Reading {count(len(steps), 'step')}…"
         every = [entry for step in steps for entry in entries_at(step)]
         found = find(every, *asked)
         among = f"{count(len(every), 'episode')} in {count(len(steps), 'step')}"
-        if not found:
-            return View(*[f"No match among {among}."] * 2)
-        listing.layout.display = None
         tally.value = f"{len(found):,} of {among}."
         tally.value += f" The first {_LISTED} are listed." * (len(found) > _LISTED)
+        if not found:
+            return View(*[f"No match among {among}."] * 2)
         matches.options = [(entry.label(asked[2]), entry) for entry in found[:_LISTED]]
         matches.index = 0
         return draw(color, found[0])

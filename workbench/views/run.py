@@ -34,7 +34,7 @@ TITLES = {
     "truncated": "Replies cut off",
     "clipped": "Tokens clipped",
     "no_spread": "Groups with no spread",
-    "seconds": "Seconds a step",
+    "seconds": "Seconds per step",
 }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensordict import TensorDictBase
 
-from workbench.views.episodes import read
+from workbench.chat.ragged import values
 from workbench.views.page import count, visible
 
 _EXCERPT = 70
@@ -53,19 +53,16 @@ FILTERS: dict[str, Callable[[Entry], bool]] = {
 
 def entries(step: int, batch: TensorDictBase) -> list[Entry]:
     """An entry for each row of a flattened rollout."""
-    return [
-        Entry(
-            step,
-            episode.index,
-            episode.reward,
-            episode.advantage,
-            sum(episode.sampled),
-            episode.truncated,
-            prompt="".join(episode.pieces[: episode.start]),
-            reply="".join(episode.pieces[episode.start :]),
-        )
-        for episode in read(batch, list(range(len(batch))))
-    ]
+    rewards, advantages = (batch[key].flatten().tolist() for key in ("reward", "advantage"))
+    cut = batch["truncated"].flatten().tolist() if "truncated" in batch else [False] * len(batch)
+    columns = (values(batch, (key, "full")) for key in ("text", "offsets", "masks"))
+    found = []
+    for row, (text, ends, mask) in enumerate(zip(*columns, strict=True)):
+        sampled = mask.nonzero().flatten().tolist()
+        start = [0, *ends.tolist()][sampled[0]] if sampled else len(text)
+        facts = rewards[row], advantages[row], len(sampled), cut[row]
+        found.append(Entry(step, row, *facts, text[:start], text[start:]))
+    return found
 
 
 def find(
