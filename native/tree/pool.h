@@ -1,7 +1,10 @@
-// Threads for the decoding kernels, whose jobs last tens of microseconds.
+// Threads for the kernels, whose jobs in decoding last tens of microseconds.
 //
 // There is no barrier. Whoever is running takes the next piece, so a worker that the system has
 // put aside for another process costs only the piece that it holds.
+//
+// While torch works with as many threads, its own do the job. They spin after each of its
+// operations, and would take the cores from any others.
 #pragma once
 
 #include <atomic>
@@ -13,6 +16,7 @@
 #include <thread>
 
 #ifndef _WIN32
+#include <dlfcn.h>
 #include <pthread.h>
 #endif
 
@@ -24,17 +28,36 @@ class Pool {
 
   // Calls job(0) to job(pieces - 1) on up to `threads` threads, this one among them.
   static void run(int64_t pieces, int threads, const Job& job) {
+    if (pieces > 1 && threads > 1 && run_on_openmp(pieces, threads, job)) return;
     static Pool* pool = new Pool;  // Never destroyed: its workers outlive static destructors.
 #ifndef _WIN32
     // A forked child has none of the workers, and maybe a lock that one of them held.
     [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 #endif
     std::unique_lock<std::mutex> turn(pool->turn_, std::try_to_lock);
-    if (threads > 1 && turn) return pool->share(pieces, threads - 1, job);
+    if (pieces > 1 && threads > 1 && turn) return pool->share(pieces, threads - 1, job);
     for (int64_t piece = 0; piece < pieces; ++piece) job(piece);
   }
 
  private:
+  // Uses the OpenMP library that torch has loaded, if it has. Linking one would bring in a second.
+  static bool run_on_openmp(int64_t pieces, int threads, const Job& job) {
+#ifndef _WIN32
+    using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+    static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+    static const auto team = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+    if (parallel && team && team() == threads) {
+      std::atomic<int64_t> next{0};
+      auto work = [&] {
+        for (int64_t piece; (piece = next++) < pieces;) job(piece);
+      };
+      parallel([](void* each) { (*static_cast<decltype(work)*>(each))(); }, &work, threads, 0);
+      return true;
+    }
+#endif
+    return false;
+  }
+
   void share(int64_t pieces, int helpers, const Job& job) {
     for (; started_ < helpers; ++started_) std::thread(&Pool::serve, this, started_).detach();
     job_ = &job;

@@ -156,7 +156,7 @@ def test_check_fails_a_model_whose_gradients_alone_are_wrong():
 
 
 def test_a_pruned_layer_is_sampled_with_its_latest_weight(monkeypatch):
-    monkeypatch.setattr(kernels, "can_decode", lambda _: kernels.native.has_avx2())
+    monkeypatch.setattr(kernels, "can_decode", lambda _: kernels.HAS_VECTORS)
     policy = tiny_policy()
     pruned = prune.l1_unstructured(layer(policy.model).mlp.up_proj, "weight", 0.5)
     assert policy.path == "tree"

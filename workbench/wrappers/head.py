@@ -3,6 +3,7 @@
 In each function, target ``i`` is ``tokens[i]`` predicted from ``hidden[rows[i]]``.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from workbench.wrappers.tree.kernels import matmul
+
 # Logits that the plain form holds at once.
 _CHUNK = 2**23
+# Logits that the fused form may keep for its backward pass, which computes the rest again.
+KEPT = 2**26
+_LEAST = math.exp(-60)
 
 
 def from_logits(
@@ -62,13 +68,15 @@ def fused(
     tokens: Tensor,
     temperature: float,
     direct: bool = False,
+    keeps: bool = False,
 ) -> Tensor:
     """A plain linear head, a slice of the vocabulary at a time.
 
     The logits stay in the CPU's cache, and each slice of the weight's gradient is written once:
-    with ``direct``, straight into ``weight.grad``.
+    with ``direct``, straight into ``weight.grad``. With ``keeps``, up to ``KEPT`` are kept.
     """
-    return _FusedHead.apply(hidden / temperature, weight, rows, tokens, direct)[:, None]
+    kept = KEPT // (len(hidden) * _FusedHead.WORDS) if keeps else 0
+    return _FusedHead.apply(hidden / temperature, weight, rows, tokens, direct, kept)[:, None]
 
 
 def gradient(weight: Tensor) -> Tensor:
@@ -82,43 +90,56 @@ class _FusedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, direct: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        rows: Tensor,
+        tokens: Tensor,
+        direct: bool,
+        kept: int,
     ) -> Tensor:
         ctx.owner = weight if direct else None
+        masses: list[Tensor] = []
         tops, sums, picked = [], [], hidden.new_zeros(len(tokens))
         for first in range(0, len(weight), _FusedHead.WORDS):
-            logits = hidden @ weight[first : first + _FusedHead.WORDS].T
+            logits = matmul(hidden, weight[first : first + _FusedHead.WORDS].T)
             # From the same product as the total, or large logits would round differently in each.
             column = (tokens - first).clamp(0, logits.shape[1] - 1)
             picked = logits[rows, column].where(column + first == tokens, picked)
             tops.append(logits.amax(-1, keepdim=True))
             sums.append(_exp_(logits.sub_(tops[-1])).sum(-1, keepdim=True))
+            if len(masses) < kept:
+                masses.append(logits)
         top = torch.cat(tops, -1).amax(-1, keepdim=True)
-        total = (torch.cat(sums, -1) * _exp_(torch.cat(tops, -1) - top)).sum(-1)
-        ctx.save_for_backward(hidden, weight, rows, tokens, top, total)
+        scales = _exp_(torch.cat(tops, -1) - top)
+        total = (torch.cat(sums, -1) * scales).sum(-1)
+        ctx.save_for_backward(hidden, weight, rows, tokens, top, total, scales, *masses)
         return picked - top[rows, 0] - total.log()[rows]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # d log p(token) / d logits = one_hot(token) - softmax(logits)
-        hidden, weight, rows, tokens, top, total = ctx.saved_tensors
+        hidden, weight, rows, tokens, top, total, scales, *masses = ctx.saved_tensors
         pull = torch.zeros_like(total).index_add_(0, rows, -grad).div_(total)[:, None]
         pulled = hidden * pull
         expected = torch.zeros_like(hidden)
         d_weight = None
         if ctx.needs_input_grad[1]:
             d_weight = torch.zeros_like(weight) if ctx.owner is None else gradient(ctx.owner)
-        for first in range(0, len(weight), _FusedHead.WORDS):
+        for part, first in enumerate(range(0, len(weight), _FusedHead.WORDS)):
             words = slice(first, first + _FusedHead.WORDS)
-            mass = _exp_((hidden @ weight[words].T).sub_(top))
-            expected.addmm_(mass, weight[words])
+            if part < len(masses):
+                mass = (masses[part] * scales[:, part, None]).clamp_(min=_LEAST)
+            else:
+                mass = _exp_(matmul(hidden, weight[words].T).sub_(top))
+            matmul(mass, weight[words], onto=expected)
             if d_weight is not None:
-                d_weight[words].addmm_(mass.T, pulled)
+                matmul(mass.T, pulled, onto=d_weight[words])
         if d_weight is not None:
             d_weight.index_add_(0, tokens, grad[:, None] * hidden[rows])
         d_hidden = expected.mul_(pull).index_add_(0, rows, grad[:, None] * weight[tokens])
-        return d_hidden, d_weight if ctx.owner is None else None, None, None, None
+        return d_hidden, d_weight if ctx.owner is None else None, None, None, None, None
 
 
 def _exp_(x: Tensor) -> Tensor:

@@ -342,7 +342,7 @@ class Runner(Wrapper, Planned):
 
     def _gap(self, fast: TreeModel | PaddedModel, opening: Tensor) -> float:
         with ExitStack() as quickly:
-            if len(opening) <= 8 and self.device.type == "cpu" and kernels.native.has_avx2():
+            if len(opening) <= 8 and self.device.type == "cpu" and kernels.HAS_VECTORS:
                 quickly.enter_context(kernels.NativeMatmuls())
                 quickly.enter_context(threads.one_torch_thread())
             gap = live.gap(self.model, fast.opening_logits, opening)

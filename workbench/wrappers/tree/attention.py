@@ -64,7 +64,7 @@ class TreePass:
     device: torch.device
     cache: KVCache | None = None  # Holds the nodes before `start`.
     soft_caps: bool = True
-    kernel_threads: int = 0  # 0 leaves the native kernel out.
+    kernels: native.Kernels | None = None  # For a decoding step on a CPU.
     layers: int = 0  # How many attention layers have run.
 
     @cached_property
@@ -184,31 +184,44 @@ def _tree_attention(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
             raise Inexact(f"its attention takes {name}")
-    run = attention_mask.run
-    run.layers += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    return attend_nodes(query, key, value, attention_mask, scale, softcap)[None], None
+
+
+def attend_nodes(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: _TreeMask,
+    scale: float,
+    softcap: float | None = None,
+) -> Tensor:
+    """One layer's attention. Each tensor is ``[nodes, heads, dim]``."""
+    run = mask.run
+    run.layers += 1
     softcap = softcap if run.soft_caps else None
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [nodes, heads, dim]
     if run.cache is not None:
         key = run.cache.write((run.layers, "key"), run.start, key.to(value.dtype))
         value = run.cache.write((run.layers, "value"), run.start, value)
 
     attend: Callable[..., Tensor] = partial(_attend, scale=scale, softcap=softcap)
     if run.is_tiled:
-        return attention_mask.as_tiles.attend(query, key, value, attend)[None], None
-    ordinary = softcap is None and attention_mask.sees_whole_path and key.shape == value.shape
-    if ordinary and run.kernel_threads:
-        out = native.attend(
-            query.numpy(), key.numpy(), value.numpy(), *run.paths, scale, run.kernel_threads
+        return mask.as_tiles.attend(query, key, value, attend)
+    ordinary = softcap is None and mask.sees_whole_path and key.shape == value.shape
+    if ordinary and run.kernels:
+        out = query.new_empty(query.shape)
+        run.kernels.attend(
+            query.numpy(), key.numpy(), value.numpy(), *run.paths, scale, out.numpy()
         )
-        return torch.from_numpy(out)[None], None
+        return out
     if ordinary and chains.serves(value.device, value.dtype, value.shape[-1]) and run.as_chains:
-        return run.as_chains.attend(query, key, value, scale)[None], None
+        return run.as_chains.attend(query, key, value, scale)
 
     stem = run.stem if ordinary else 0
     blocks: list[tuple[Any, ...]] = [(query[:stem], key[:stem], value[:stem], None)] if stem else []
     if stem < len(query):
-        slots, biases = attention_mask.blocks(stem)
+        slots, biases = mask.blocks(stem)
         heights, widths = zip(*(bias.shape for bias in biases), strict=True)
         queries = (query[stem:] if stem else query).split(heights)
         keys, values = (x.index_select(0, slots).split(widths) for x in (key, value))
@@ -217,7 +230,7 @@ def _tree_attention(
         attend(*(x.transpose(0, 1)[None] for x in block), bias)[0].transpose(0, 1)
         for *block, bias in blocks
     ]
-    return torch.cat(outs)[None], None
+    return torch.cat(outs)
 
 
 def _attend(

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -48,14 +49,10 @@ class TreeDecoder:
         self.token_budget = token_budget
         self.cache_tokens = cache_tokens
         self._tape, self._computed = tape, 0
-        self._general = TreeModel(model, linear_head=linear_head, tape=tape)
-        self._native: TreeModel | None = None
-        if not torch.is_autocast_enabled("cpu") and kernels.can_decode(model):
-            threads = torch.get_num_threads()
-            self._native = TreeModel(
-                model, linear_head=linear_head, kernel_threads=threads, tape=tape
-            )
-        self._max_rows = most_rows(self._general.device, cache_tokens)
+        is_native = not torch.is_autocast_enabled("cpu") and kernels.can_decode(model)
+        native = kernels.current() if is_native else None
+        self._model = TreeModel(model, linear_head=linear_head, native=native, tape=tape)
+        self._max_rows = most_rows(self._model.device, cache_tokens)
         self._clear()
 
     def decode(self, prompts: Sequence[Tensor], replies: Replies) -> int:
@@ -67,11 +64,9 @@ class TreeDecoder:
             self._admit(waiting, tips, prompts, replies)
             new = len(self._tree) - self._computed
             computed += new
-            if self._native is not None and 0 < new <= kernels.MAX_ROWS:
-                with one_torch_thread():
-                    self._step(self._native, tips, replies)
-            else:
-                self._step(self._general, tips, replies)
+            is_native = self._model.native and kernels.wins(new) and new <= kernels.MAX_ROWS
+            with one_torch_thread() if is_native else nullcontext():
+                self._step(tips, replies)
             tips = {
                 row: self._tree.child(tip, replies.tokens[row][-1])
                 for row, tip in tips.items()
@@ -96,7 +91,8 @@ class TreeDecoder:
         room = max(needed, min(tiles.rounded(needed), self.cache_tokens))
         self._cache.capacity = room + self._max_rows  # A pass may be padded.
 
-    def _step(self, model: TreeModel, tips: dict[int, int], replies: Replies) -> None:
+    def _step(self, tips: dict[int, int], replies: Replies) -> None:
+        model = self._model
         while (start := self._computed) < len(self._tree):
             stop = min(start + self.token_budget, len(self._tree))
             self._cache.write("hidden", start, model.hidden(self._tree, start, stop, self._cache))

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from workbench._base.devices import send
-from workbench._native.tree import PrefixTree
+from workbench._native.tree import Kernels, PrefixTree
 from workbench.chat.predictions import Predictions
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import head, live
-from workbench.wrappers.tree import attention, kernels, shortcuts
+from workbench.wrappers.tree import attention, fused, kernels, shortcuts
 from workbench.wrappers.view import view
 
 OPENING = 256  # The most tokens for which `opening_logits` works.
@@ -26,7 +26,7 @@ class TreeModel:
     Args:
         model: A transformers causal language model, with or without peft adapters.
         linear_head: Whether the logits are known to be just the output of ``lm_head``.
-        kernel_threads: Threads for the native decoding kernels. 0 leaves them out.
+        native: The kernels to decode with, if any. They give no gradients.
         tape: Where to record the linear layers' outputs, for a training pass to read back.
     """
 
@@ -35,13 +35,13 @@ class TreeModel:
         model: nn.Module,
         *,
         linear_head: bool = False,
-        kernel_threads: int = 0,
+        native: Kernels | None = None,
         tape: shortcuts.Tape | None = None,
     ) -> None:
         self.model = view(causal_lm(model))
         self.device = self.model.get_input_embeddings().weight.device
         self.linear_head = linear_head
-        self.kernel_threads = kernel_threads
+        self.native = native
         self._tape = tape
         trunk = self.model.get_decoder()
         # Run alone, such a model soft-caps its attention scores unless it is set to use sdpa.
@@ -51,8 +51,9 @@ class TreeModel:
         for module in trunk.modules():
             if module.__dict__.get("config") is stock:
                 module.__dict__["config"] = self._config
-        if kernel_threads:
-            kernels.use_native_linear(self.model, kernel_threads)
+        if native:
+            kernels.use_native_linear(self.model, native)
+            fused.fuse(trunk, native)
         if tape is not None:
             tape.record(trunk)
         # The head is the whole model with a trunk that passes its input on, so that whatever the
@@ -68,8 +69,9 @@ class TreeModel:
         self, tree: PrefixTree, start: int, stop: int, cache: attention.KVCache | None = None
     ) -> Tensor:
         """The nodes' final hidden states, then any padding. ``cache`` holds the earlier nodes."""
+        native = self.native if stop - start <= kernels.MAX_ROWS else None
         run = self._config.tree_pass = attention.TreePass(
-            tree, start, stop, self.device, cache, self._soft_caps, self.kernel_threads
+            tree, start, stop, self.device, cache, self._soft_caps, native
         )
         if self._tape is not None:
             self._tape.expect(tree, start, stop)
@@ -134,7 +136,8 @@ class TreeModel:
             and not torch.is_autocast_enabled(self.device.type)
         ):
             direct = quick is not None and shortcuts.can_add_to(layer.weight)
-            scores = head.fused(layer.weight, hidden, rows, targets, temperature, direct)
+            keeps = quick is not None
+            scores = head.fused(layer.weight, hidden, rows, targets, temperature, direct, keeps)
         else:
             words = self._config.vocab_size
             scores = head.chunked(self.logits, words, hidden, rows, targets, temperature, entropy)

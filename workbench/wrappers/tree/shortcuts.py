@@ -1,7 +1,8 @@
-"""Two savings in a training pass on a CPU, for plain float32 layers.
+"""Three savings in a training pass on a CPU, for plain float32 layers.
 
-A layer's gradient is added straight into ``weight.grad``, with no second copy. And where sampling
-has already computed a linear layer's output with the same weights, that output is read back.
+The native kernels do what they can. A layer's gradient is added straight into ``weight.grad``, with
+no second copy. And where sampling has already computed a linear layer's output with the same
+weights, that output is read back.
 """
 
 import threading
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
 from workbench.wrappers.head import gradient
-from workbench.wrappers.tree import heap
+from workbench.wrappers.tree import fused, heap, kernels
 
 
 class Tape:
@@ -87,7 +88,7 @@ class Tape:
             if not taped.any() or self._written.get(name) != self._span[1]:
                 return None
             out = self._stores[name].index_select(0, index)
-            part = nn.functional.linear(x[0].index_select(0, fresh), layer.weight, layer.bias)
+            part = kernels.linear(x[0].index_select(0, fresh), layer.weight, layer.bias)
             drift = out.index_select(0, fresh).sub_(part).norm(dim=-1)
             if (compared & (drift > 1e-3 * part.norm(dim=-1))).any():
                 self._written.clear()
@@ -114,6 +115,7 @@ class Pass:
             output = None if replay is None else partial(replay, name, x, layer)
             return _Linear.apply(x, layer.weight, layer.bias, output)
 
+        fused.fuse(trunk, kernels.current())
         # A layer that has been given a forward of its own keeps it.
         for name, layer in _plain(trunk, nn.Linear):
             layer.__dict__.setdefault("forward", partial(linear, name, layer))
@@ -146,15 +148,16 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None)
         out = output() if output else None
         # Detached, as autograd forbids changing a view that a custom function returns.
-        return (nn.functional.linear(x, weight, bias) if out is None else out).detach()
+        return (kernels.linear(x, weight, bias) if out is None else out).detach()
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         (x,), flat, needs = ctx.saved_tensors, grad.flatten(0, -2), ctx.needs_input_grad
         if needs[1]:
-            gradient(ctx.weight).addmm_(flat.T, x.flatten(0, -2))
+            kernels.matmul(flat.T, x.flatten(0, -2), onto=gradient(ctx.weight))
         return (
-            grad @ ctx.weight if needs[0] else None,
+            kernels.matmul(flat, ctx.weight).unflatten(0, grad.shape[:-1]) if needs[0] else None,
             None,
             flat.sum(0) if needs[2] else None,
             None,
