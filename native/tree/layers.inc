@@ -51,7 +51,15 @@ void attend(const float* query, const float* keys, const float* values, const in
     for (int64_t head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
       const int64_t at = (row * shape.heads + head) * dim;
       int64_t i = 0;
-      for (; i + 4 <= length; i += 4) score<4>(query + at, key, slots + i, stride, dim, weights + i);
+      for (; i + 4 <= length; i += 4) {
+        // The cache is far out in memory, and no CPU can guess a path's next slots.
+        for (int64_t j = i; j < i + 4 && head == kv_head * sharing; ++j)
+          for (int64_t d = 0; d < dim; d += 16) {
+            PREFETCH(key + slots[least(j + 8, length - 1)] * stride + d);
+            PREFETCH(value + slots[j] * stride + d);
+          }
+        score<4>(query + at, key, slots + i, stride, dim, weights + i);
+      }
       for (; i < length; ++i) score<1>(query + at, key, slots + i, stride, dim, weights + i);
 
       const float largest = *std::max_element(weights, weights + length);

@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.benchmarks.grpo_worker import JOBS, MODEL, coin
+from workbench.wrappers import head
+from workbench.wrappers.tree import fused, kernels, shortcuts, whole_layer
 
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 ROUNDS = int(os.environ.get("ROUNDS", 2))
@@ -98,10 +101,59 @@ def test_busy_neighbour(benchmark):
             neighbour.kill()
 
 
-def test_matmul_peak(benchmark):
+@pytest.mark.parametrize("side", ["workbench", "torch"])
+def test_floor_of_a_matmul(benchmark, side):
     benchmark.group = "a float32 matmul of 2048³, 17.2 GFLOP"
-    square = torch.randn(2048, 2048)
-    benchmark.pedantic(torch.mm, (square, square), rounds=20)
+    square, out = torch.randn(2, 2048, 2048)
+    if side == "torch":
+        benchmark.pedantic(out.addmm_, (square, square), rounds=20)
+    else:
+        arrays = square.numpy(), square.numpy(), out.numpy()
+        benchmark.pedantic(kernels.current().matmul, (*arrays, True), rounds=20)
+
+
+@pytest.mark.parametrize("work", ["sum", "neg_"])
+def test_floor_of_memory(benchmark, work):
+    benchmark.group = "reading 1 GB, or reading and writing it"
+    benchmark.pedantic(getattr(torch.ones(250_000_000), work), rounds=10)
+
+
+LEVERS = {
+    "nothing": None,
+    "the large matmul": (kernels, "WINS_WHEN_LARGE", False),
+    "fused layers": (fused, "knows", lambda _: False),
+    "whole layers in decoding": (whole_layer, "use", lambda *_: None),
+    "reading activations back": (shortcuts.Tape, "replay", lambda *_, **__: (None, True)),
+    "keeping logits": (head, "KEPT", 0),
+}
+
+
+@pytest.fixture(scope="module", params=["short", "long"])
+def same_step(request):
+    """Takes one step again and again, with the same prompts and replies."""
+    job = JOBS[request.param]
+    policy = wb.TransformersWrapper.from_pretrained(MODEL, max_new_tokens=job["new_tokens"], seed=0)
+    prompts = conversations(request.param)[: job["prompts"]]
+    env = wb.ChatEnv(prompts, job["group"], job["prompts"], shuffle=False)
+    trainer = wb.GRPOTrainer(policy, env.append_transform(wb.Reward(coin)), lr=1e-12)
+
+    def step():
+        policy.generator.manual_seed(0)
+        trainer.step()
+
+    with policy.reusing_activations():
+        step()
+        step()
+        yield request.param, step
+
+
+@pytest.mark.parametrize("lever", LEVERS)
+def test_without(benchmark, same_step, lever, monkeypatch):
+    job, step = same_step
+    benchmark.group = f"step, {job} job, without one lever"
+    if LEVERS[lever]:
+        monkeypatch.setattr(*LEVERS[lever])
+    benchmark.pedantic(step, rounds=5 if job == "short" else ROUNDS)
 
 
 @pytest.mark.parametrize("side", ["workbench", "generate", "vllm"])

@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_modules
 from transformers import PreTrainedConfig
 
 from workbench._base.devices import fetch, uses_tf32
+from workbench.wrappers.tree.kernels import matmul
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OBSERVERS = ("torch.utils.", "transformers.utils.")  # Their hooks only count or record.
@@ -121,12 +122,12 @@ def gap(model: Any, fast: Callable[[Tensor], Tensor], tokens: Tensor) -> float:
 def _fingerprint(model: nn.Module) -> bytes:
     """Changes when the weights do. Version counters would miss ``.data`` and fused optimisers."""
     weights = [w for w in (*model.parameters(), *model.buffers()) if w.numel()]
-    columns = cache(lambda width, device: torch.arange(1, width + 1, device=device).sin())
+    columns = cache(lambda width, device: torch.arange(1, width + 1, device=device).sin()[:, None])
     with torch.autocast(weights[0].device.type, enabled=False):
         # In parts, as a float32 copy of a large 16-bit weight might not fit.
         parts = (p for w in weights for p in w.reshape(-1, w.shape[-1:].numel()).split(2**14))
-        sums = [(p.float() @ columns(p.shape[1], p.device)).to(weights[0].device) for p in parts]
-    return fetch(torch.cat(sums)).numpy().tobytes()
+        sums = [matmul(p.float(), columns(p.shape[1], p.device)) for p in parts]
+    return fetch(torch.cat([each.to(weights[0].device) for each in sums])).numpy().tobytes()
 
 
 def _autocast(device: str) -> torch.dtype | None:

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from workbench.wrappers.loading import with_lora
+from workbench.wrappers.tree import kernels
 
 
 def sample(policy, **options):
@@ -51,7 +52,9 @@ def reinforce():
         yield make
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "opt", "falcon", "gemma2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "opt", "falcon", "gemma2"]
+)
 @pytest.mark.parametrize("budget", [40, 1024])  # The first holds only a part of the tree.
 def test_the_gradient_is_the_plain_one(reinforce, family, budget):
     loss = reinforce(tiny_policy(family, token_budget=budget))
@@ -78,7 +81,9 @@ def test_activations_of_other_weights_or_another_tree_are_not_used(reinforce, be
     assert_plain_gradient(loss, batch)
 
 
-def test_reading_back_saves_arithmetic_until_the_outermost_block_ends():
+def test_reading_back_saves_arithmetic_until_the_outermost_block_ends(monkeypatch):
+    monkeypatch.setattr(kernels, "HAS_VECTORS", False)  # torch counts only its own arithmetic.
+
     def flops(policy):
         policy.generator.manual_seed(0)
         batch = sample(policy)

@@ -5,8 +5,8 @@ does, so adapters and hooks work as before. Any other family keeps its own code,
 twin of this.
 """
 
+import re
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,27 +19,48 @@ from workbench.wrappers import live
 from workbench.wrappers.tree import attention
 from workbench.wrappers.tree.kernels import is_plain
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
+_FAMILY = re.compile(
+    "(?:Llama|Mistral|Qwen2|Qwen3|Qwen3Moe)(RMSNorm|MLP|Attention|RotaryEmbedding|DecoderLayer)"
+)
 
 
 def fuse(trunk: nn.Module, kernels: Kernels) -> None:
     """Change a view, wherever it would run the stock code of a known family in float32."""
+    forwards: dict[str, Any] = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention}
+    for module in trunk.modules() if knows(trunk) else ():
+        if (part := part_of(module)) in forwards:
+            module.__dict__["forward"] = partial(forwards[part], kernels, module)
+
+
+def knows(trunk: nn.Module) -> bool:
     # Rotary angles of the user's own may be trained, or differ between the halves of a head.
-    rotary = getattr(trunk, "rotary_emb", None)
-    if rotary is None or live.is_hooked(rotary) or not _is_stock(rotary.forward):
-        return
-    if not is_plain(*trunk.parameters()):
-        return
-    for module in trunk.modules():
-        forward, calls = _FORWARDS.get(type(module).__name__, (None, None))
-        if forward and calls and _is_stock(module.forward, *calls(module)):
-            module.__dict__.setdefault("forward", partial(forward, kernels, module))
+    rotary: Any = getattr(trunk, "rotary_emb", None)
+    is_known = part_of(rotary) == "RotaryEmbedding" and not live.is_hooked(rotary)
+    return is_known and is_plain(*trunk.parameters())
+
+
+def part_of(module: Any) -> str:
+    """Which part of a known family this is, such as "MLP", if its code is stock. Otherwise ""."""
+    named = _FAMILY.fullmatch(type(module).__name__)
+    if not named or "forward" in vars(module):
+        return ""
+    part, calls = named[1], [module.forward]
+    if part == "MLP":
+        activation = module.act_fn
+        if not type(activation).__name__.startswith("SiLU") or live.is_hooked(activation):
+            return ""
+        calls += [activation.forward, nn.functional.silu]
+    elif part == "Attention":
+        source = vars(sys.modules[type(module).__module__])
+        rotate = source.get("apply_rotary_pos_emb")  # A module, if `kernels` is installed.
+        calls += [getattr(rotate, "forward", rotate), source.get("rotate_half")]
+    return part if _is_stock(*calls) else ""
 
 
 def _is_stock(*functions: object) -> bool:
     """Whether none was replaced. A wrapper may copy a function's name, but not its globals."""
     homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in functions)
-    return all(home.startswith(("transformers.", "torch.")) for home in homes)
+    return all(home.startswith(("transformers.", "torch.", "kernels.")) for home in homes)
 
 
 def _norm(kernels: Kernels, norm: Any, hidden_states: Tensor) -> Tensor:
@@ -65,30 +86,6 @@ def _attention(
     query, key = (_call(_Rotate, kernels, each, *position_embeddings) for each in (query, key))
     out = attention.attend_nodes(query, key, value, attention_mask, layer.scaling)
     return layer.o_proj(out.view(1, shape[0], -1)), None
-
-
-def _activation(mlp: Any) -> list[object]:
-    is_silu = type(mlp.act_fn).__name__ in ("SiLU", "SiLUActivation")
-    if not is_silu or live.is_hooked(mlp.act_fn):
-        return [None]
-    return [mlp.act_fn.forward, nn.functional.silu]
-
-
-def _rotation(layer: Any) -> list[object]:
-    source = vars(sys.modules[type(layer).__module__])
-    return [source.get("apply_rotary_pos_emb"), source.get("rotate_half")]
-
-
-# By class: the new forward, and the functions of the old one that it does without.
-_FORWARDS: dict[str, tuple[Callable[..., Any], Callable[[Any], list[object]]]] = {
-    family + part: entry
-    for family in _FAMILIES
-    for part, entry in {
-        "RMSNorm": (_norm, lambda _: []),
-        "MLP": (_mlp, _activation),
-        "Attention": (_attention, _rotation),
-    }.items()
-}
 
 
 def _call(function: Any, *arguments: Any) -> Tensor:

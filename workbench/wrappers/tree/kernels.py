@@ -45,7 +45,7 @@ def can_decode(model: nn.Module) -> bool:
         for weight in module.parameters(recurse=False):
             if not is_plain(weight):
                 return False
-            if _is_stock_linear(module):
+            if is_stock_linear(module):
                 linear += weight.numel()
             elif not isinstance(module, nn.Embedding):
                 other += weight.numel()
@@ -71,7 +71,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def use_native_linear(model_view: nn.Module, kernels: native.Kernels) -> None:
     """Send the linear layers of a view through the native kernel, which has no gradient."""
     for module in model_view.modules():
-        if _is_stock_linear(module):
+        if is_stock_linear(module):
             assert isinstance(module, nn.Linear)
             weight, array = module.weight, module.weight.detach().numpy().T
             module.__dict__["forward"] = partial(_linear, kernels, weight, array, module.bias)
@@ -95,7 +95,7 @@ class NativeMatmuls(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _is_stock_linear(module: nn.Module) -> bool:
+def is_stock_linear(module: nn.Module) -> bool:
     # Pruning and weight norm make the weight anew in a hook, before each call.
     stock = type(module) is nn.Linear and "forward" not in module.__dict__
     return stock and module._parameters.get("weight") is not None

@@ -14,7 +14,7 @@ from workbench._native.tree import Kernels, PrefixTree
 from workbench.chat.predictions import Predictions
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import head, live
-from workbench.wrappers.tree import attention, fused, kernels, shortcuts
+from workbench.wrappers.tree import attention, fused, kernels, shortcuts, whole_layer
 from workbench.wrappers.view import view
 
 OPENING = 256  # The most tokens for which `opening_logits` works.
@@ -52,8 +52,9 @@ class TreeModel:
             if module.__dict__.get("config") is stock:
                 module.__dict__["config"] = self._config
         if native:
-            kernels.use_native_linear(self.model, native)
+            whole_layer.use(trunk, native, tape)
             fused.fuse(trunk, native)
+            kernels.use_native_linear(self.model, native)
         if tape is not None:
             tape.record(trunk)
         # The head is the whole model with a trunk that passes its input on, so that whatever the

@@ -27,7 +27,7 @@ class Tape:
         self.thread = threading.get_ident()  # Only this thread writes and reads.
         self.stamp: object = None  # Of the model that was sampled.
         self.holders = 0  # The blocks that keep this tape.
-        self._stores: dict[str, Tensor] = {}
+        self._stores: dict[str, np.ndarray] = {}
         self._heap = heap.hold()
         self.begin(PrefixTree())
 
@@ -45,7 +45,7 @@ class Tape:
     def record(self, trunk: nn.Module) -> None:
         """Have a view's layers write here."""
         for name, layer in _plain(trunk, nn.Linear):
-            layer.__dict__["forward"] = partial(self._write, name, layer.forward)
+            layer.__dict__["forward"] = partial(self._record, name, layer.forward)
 
     def expect(self, tree: PrefixTree, start: int, stop: int) -> None:
         """Say which nodes the next pass is of."""
@@ -53,16 +53,21 @@ class Tape:
             self.stamp = None
         self._span = start, stop
 
-    def _write(self, name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        out, (start, stop) = forward(x), self._span
+    def _record(self, name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self.write(name, (out := forward(x)).numpy())
+        return out
+
+    def write(self, name: str, out: np.ndarray) -> None:
+        start, stop = self._span
         # A layer that does not see each node once and in order, such as an expert, is left out.
         regular = self._written.get(name, 0) == start and out.shape[:-1] == (1, stop - start)
         self._written[name] = stop if regular else -1
         if regular and start < self.capacity:
             if name not in self._stores:
-                self._stores[name] = out.new_empty(self.capacity, out.shape[-1])
-            self._stores[name].numpy()[start:stop] = out.numpy()[0, : self.capacity - start]
-        return out
+                self._stores[name] = (
+                    torch.from_numpy(out).new_empty(self.capacity, out.shape[-1]).numpy()
+                )
+            self._stores[name][start:stop] = out[0, : self.capacity - start]
 
     def replay(
         self, rows: Sequence[Tensor], nodes: Sequence[np.ndarray], audit: bool
@@ -87,7 +92,7 @@ class Tape:
         def output(name: str, x: Tensor, layer: nn.Linear) -> Tensor | None:
             if not taped.any() or self._written.get(name) != self._span[1]:
                 return None
-            out = self._stores[name].index_select(0, index)
+            out = torch.from_numpy(self._stores[name]).index_select(0, index)
             part = kernels.linear(x[0].index_select(0, fresh), layer.weight, layer.bias)
             drift = out.index_select(0, fresh).sub_(part).norm(dim=-1)
             if (compared & (drift > 1e-3 * part.norm(dim=-1))).any():
