@@ -49,7 +49,9 @@ def called(monkeypatch):
     names = set()
 
     def watch(owner, name):
-        def watched(*args, stock=getattr(owner, name), **kwargs):
+        stock = getattr(owner, name)
+
+        def watched(*args, **kwargs):
             names.add(name)
             return stock(*args, **kwargs)
 
