@@ -51,8 +51,11 @@ def measure(benchmark, side, work, job, *overrides, prompts=None, env=(), rounds
     benchmark.extra_info.update(peak_rss_mb=steps[-1]["peak_rss_mb"], steps=steps[1:])
 
 
-@pytest.mark.parametrize("side", ["workbench", "trl_4", "trl_8", "trl_16"])
-@pytest.mark.parametrize("job", ["short", "long"])
+MICRO_BATCHES = {"short": (8, 16, 32), "long": (4, 8, 16)}  # The long job has 16 rows in all.
+SIDES = {job: ["workbench", *(f"trl_{n}" for n in sizes)] for job, sizes in MICRO_BATCHES.items()}
+
+
+@pytest.mark.parametrize(("job", "side"), [(job, side) for job in SIDES for side in SIDES[job]])
 @pytest.mark.parametrize("malloc", ["stock", "tuned"])
 def test_step(benchmark, malloc, job, side):
     """TRL's speed depends on the size of its micro-batches, so it gets several."""
