@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from workbench._base.devices import has_bfloat16, pick_device
+from workbench._base.progress import bars_as_text
 from workbench.distributed.sync import causal_lm
 from workbench.wrappers import adapters
 from workbench.wrappers.base import refuse_encoder
@@ -43,6 +44,7 @@ def as_dtype(dtype: str | torch.dtype) -> torch.dtype:
     return found
 
 
+@bars_as_text()
 def load(
     name: str | os.PathLike[str],
     dtype: torch.dtype,
@@ -118,6 +120,7 @@ def with_lora(model: Any, lora: Any, seed: int | None) -> Any:
         return adapters.import_peft().get_peft_model(model, adapters.as_config(lora))
 
 
+@bars_as_text()
 def save(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
     inner = causal_lm(model)
     settings = inner.generation_config
