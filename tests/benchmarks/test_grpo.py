@@ -11,8 +11,8 @@ import torch
 
 import workbench as wb
 from tests.benchmarks.grpo_worker import JOBS, MODEL, coin
-from workbench.wrappers import head
-from workbench.wrappers.tree import fused, kernels, shortcuts, whole_layer
+from workbench.wrappers import head, kernels
+from workbench.wrappers.tree import fused, shortcuts, whole_layer
 
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 ROUNDS = int(os.environ.get("ROUNDS", 2))
@@ -124,7 +124,7 @@ def test_floor_of_memory(benchmark, work):
 LEVERS = {
     "nothing": None,
     "the large matmul": (kernels, "WINS_WHEN_LARGE", False),
-    "fused layers": (fused, "knows", lambda _: False),
+    "fused layers": (fused, "serves", lambda _: False),
     "whole layers in decoding": (whole_layer, "use", lambda *_: None),
     "reading activations back": (shortcuts.Tape, "replay", lambda *_, **__: (None, True)),
     "keeping logits": (head, "KEPT", 0),

@@ -24,7 +24,7 @@ from tests.tiny import WORDS, plain_log_probs, tiny_model, tiny_policy, tiny_tok
 from tests.training.setups import make_env, make_trainer, untimed, weights
 from tests.wrappers.test_families import assert_plain, branching_prompts
 from tests.wrappers.tree.test_shortcuts import assert_plain_gradient, sample
-from workbench.wrappers.tree import kernels
+from workbench.wrappers import kernels
 from workbench.wrappers.tree.model import TreeModel
 
 REINFORCE = wb.Objective(surrogate=wb.surrogates.reinforce, aggregation=wb.aggregations.by_token)

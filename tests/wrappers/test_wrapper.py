@@ -9,9 +9,8 @@ import workbench as wb
 from tests.tiny import STOP, WORDS, plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
 from tests.wrappers.test_families import assert_plain, branching_prompts
 from workbench.chat.interfaces import Sampling
-from workbench.wrappers import loading, threads
+from workbench.wrappers import kernels, loading, threads
 from workbench.wrappers.replies import Replies
-from workbench.wrappers.tree import kernels
 
 
 def ids(*tokens):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from workbench.wrappers.tree.kernels import matmul
+from workbench.wrappers.kernels import matmul
 
 # Logits that the plain form holds at once.
 _CHUNK = 2**23

@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_modules
 from transformers import PreTrainedConfig
 
 from workbench._base.devices import fetch, uses_tf32
-from workbench.wrappers.tree.kernels import matmul
+from workbench.wrappers.kernels import matmul
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OBSERVERS = ("torch.utils.", "transformers.utils.")  # Their hooks only count or record.

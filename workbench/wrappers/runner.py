@@ -18,12 +18,12 @@ from workbench.chat.interfaces import Sample, Sampling, Trainable
 from workbench.chat.predictions import Measure
 from workbench.distributed import ranks
 from workbench.distributed.shards import Shards, check_same
-from workbench.wrappers import adapters, live, probe, threads
+from workbench.wrappers import adapters, kernels, live, probe, threads
 from workbench.wrappers.base import Wrapper
 from workbench.wrappers.padded import PaddedModel, padded_batches
 from workbench.wrappers.planned import Planned
 from workbench.wrappers.replies import Replies
-from workbench.wrappers.tree import kernels, shortcuts
+from workbench.wrappers.tree import shortcuts
 from workbench.wrappers.tree.decoding import TreeDecoder
 from workbench.wrappers.tree.model import OPENING, TreeModel, depth_first, micro_batches
 from workbench.wrappers.view import checkpoint_layers

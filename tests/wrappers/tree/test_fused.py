@@ -5,12 +5,13 @@ import sys
 
 import pytest
 import torch
+from transformers.utils.deprecation import deprecate_kwarg
 
 from tests.tiny import plain_log_probs, tiny_model, tiny_tokenizer
 from workbench import TransformersWrapper
 from workbench._native import tree as native
-from workbench.wrappers import head
-from workbench.wrappers.tree import fused, kernels, whole_layer
+from workbench.wrappers import head, kernels
+from workbench.wrappers.tree import fused, whole_layer
 
 pytestmark = pytest.mark.skipif(not kernels.HAS_VECTORS, reason="This CPU has no native kernels.")
 
@@ -105,3 +106,40 @@ def test_a_hook_inside_a_layer_is_run(path):
     model = model_of("llama")
     model.model.get_submodule(path).register_forward_hook(halve)
     assert_plain(model)
+
+
+def test_an_edited_copy_of_a_forward_is_run_under_the_stock_decorator(monkeypatch):
+    model = model_of("llama")
+    kind = type(model.model.layers[0].self_attn)
+
+    def forward(self, hidden_states, stock=kind.forward, **rest):  # Only the gradient changes.
+        return stock(self, 0.5 * (hidden_states + hidden_states.detach()), **rest)
+
+    monkeypatch.setattr(kind, "forward", deprecate_kwarg("old", "99.0")(forward))
+    assert_plain(model)
+
+
+def test_rotary_angles_can_be_trained():
+    model = model_of("llama")
+    rotary = model.model.rotary_emb
+    rotary.inv_freq = torch.nn.Parameter(rotary._buffers.pop("inv_freq"))
+    if not rotary(torch.ones(1), torch.ones(1, 1))[0].requires_grad:
+        pytest.skip("This transformers computes the angles without a gradient.")
+    assert_plain(model)
+
+
+def test_a_class_of_your_own_may_have_a_stock_name():
+    class LlamaMLP(torch.nn.Tanh):
+        def forward(self, x):
+            return x.sin()
+
+    model = model_of("llama")
+    model.model.layers[0].mlp = LlamaMLP()
+    assert_plain(model)
+
+
+def test_a_matmul_leaves_a_weight_that_fsdp_can_free(monkeypatch):
+    monkeypatch.setattr(kernels, "WINS_WHEN_LARGE", True)
+    weight = torch.nn.Parameter(torch.ones(4, 3))
+    assert kernels.matmul(torch.ones(2, 3), weight.T).eq(3).all()
+    assert weight.untyped_storage().resizable()

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.tiny import plain_log_probs, tiny_model, tiny_policy, tiny_tokenizer
+from workbench.wrappers import kernels
 from workbench.wrappers.loading import with_lora
-from workbench.wrappers.tree import kernels
 
 
 def sample(policy, **options):

@@ -28,7 +28,7 @@ def test_scores_and_gradients_are_the_models_own(family, replies, monkeypatch):
 def test_sampling_goes_on_from_a_stem(monkeypatch):
     policy, (prompt,) = tiny_policy(token_budget=32), rows_after(40, [5])
     monkeypatch.setattr(attention, "LONG_STEM", 16)
-    monkeypatch.setattr("workbench.wrappers.tree.kernels.can_decode", lambda model: False)
+    monkeypatch.setattr("workbench.wrappers.kernels.can_decode", lambda model: False)
     (sample,) = policy.sample([prompt], [4])
     want = plain_log_probs(policy.model, torch.cat([prompt, sample.tokens]))[len(prompt) :]
     torch.testing.assert_close(sample.log_probs, want, atol=1e-4, rtol=1e-4)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from workbench._base.devices import is_asynchronous, send
 from workbench._native.tree import PrefixTree
+from workbench.wrappers import kernels
 from workbench.wrappers.replies import Replies
 from workbench.wrappers.threads import one_torch_thread
-from workbench.wrappers.tree import kernels, tiles
+from workbench.wrappers.tree import tiles
 from workbench.wrappers.tree.attention import KVCache
 from workbench.wrappers.tree.model import TreeModel, depth_first
 from workbench.wrappers.tree.shortcuts import Tape

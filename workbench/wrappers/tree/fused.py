@@ -1,10 +1,11 @@
 """Llama's layer on a CPU, with one native kernel for each run of small torch operations.
 
 A view's norm, MLP and attention get a ``forward`` that calls the same child modules as their own
-does, so adapters and hooks work as before. Any other family keeps its own code, which is the plain
-twin of this.
+does, so adapters work as before. A model with hooks, or of any other family, keeps its own code,
+which is the plain twin of this.
 """
 
+import inspect
 import re
 import sys
 from functools import partial
@@ -16,8 +17,8 @@ from torch.autograd.function import once_differentiable
 
 from workbench._native.tree import NORM_ROWS, Kernels
 from workbench.wrappers import live
+from workbench.wrappers.kernels import is_plain
 from workbench.wrappers.tree import attention
-from workbench.wrappers.tree.kernels import is_plain
 
 _FAMILY = re.compile(
     "(?:Llama|Mistral|Qwen2|Qwen3|Qwen3Moe)(RMSNorm|MLP|Attention|RotaryEmbedding|DecoderLayer)"
@@ -27,29 +28,30 @@ _FAMILY = re.compile(
 def fuse(trunk: nn.Module, kernels: Kernels) -> None:
     """Change a view, wherever it would run the stock code of a known family in float32."""
     forwards: dict[str, Any] = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention}
-    for module in trunk.modules() if knows(trunk) else ():
+    for module in trunk.modules():
         if (part := part_of(module)) in forwards:
             module.__dict__["forward"] = partial(forwards[part], kernels, module)
 
 
-def knows(trunk: nn.Module) -> bool:
-    # Rotary angles of the user's own may be trained, or differ between the halves of a head.
+def serves(trunk: nn.Module) -> bool:
+    """Whether a trunk may be fused. It must be asked before the view is changed in any way."""
+    # A hook could hand the kernels another dtype, or angles that differ between a head's halves.
     rotary: Any = getattr(trunk, "rotary_emb", None)
-    is_known = part_of(rotary) == "RotaryEmbedding" and not live.is_hooked(rotary)
-    return is_known and is_plain(*trunk.parameters())
+    if part_of(rotary) != "RotaryEmbedding":
+        return False
+    return is_plain(*trunk.parameters()) and not live.is_hooked(*trunk.modules())
 
 
 def part_of(module: Any) -> str:
     """Which part of a known family this is, such as "MLP", if its code is stock. Otherwise ""."""
     named = _FAMILY.fullmatch(type(module).__name__)
-    if not named or "forward" in vars(module):
+    if not named or "forward" in vars(module) or not _is_stock(module.forward):
         return ""
-    part, calls = named[1], [module.forward]
+    part, calls = named[1], []
     if part == "MLP":
-        activation = module.act_fn
-        if not type(activation).__name__.startswith("SiLU") or live.is_hooked(activation):
+        if not type(module.act_fn).__name__.startswith("SiLU"):
             return ""
-        calls += [activation.forward, nn.functional.silu]
+        calls += [module.act_fn.forward, nn.functional.silu]
     elif part == "Attention":
         source = vars(sys.modules[type(module).__module__])
         rotate = source.get("apply_rotary_pos_emb")  # A module, if `kernels` is installed.
@@ -57,9 +59,10 @@ def part_of(module: Any) -> str:
     return part if _is_stock(*calls) else ""
 
 
-def _is_stock(*functions: object) -> bool:
-    """Whether none was replaced. A wrapper may copy a function's name, but not its globals."""
-    homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in functions)
+def _is_stock(*functions: Any) -> bool:
+    """Whether none was replaced or wrapped. A wrapper copies a function's name, not its globals."""
+    ends = (*functions, *map(inspect.unwrap, functions))
+    homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in ends)
     return all(home.startswith(("transformers.", "torch.", "kernels.")) for home in homes)
 
 
@@ -77,8 +80,12 @@ def _attention(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Any,
-    **_: Any,
+    **rest: Any,
 ) -> tuple[Tensor, None]:
+    if any(angles.requires_grad for angles in position_embeddings):  # The kernel gives them none.
+        return type(layer).forward(
+            layer, hidden_states, position_embeddings, attention_mask, **rest
+        )
     x, shape = hidden_states, (hidden_states.shape[1], -1, layer.head_dim)
     query, key, value = (p(x).view(shape) for p in (layer.q_proj, layer.k_proj, layer.v_proj))
     if "q_norm" in layer._modules:

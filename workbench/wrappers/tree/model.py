@@ -13,8 +13,8 @@ from workbench._base.devices import send
 from workbench._native.tree import Kernels, PrefixTree
 from workbench.chat.predictions import Predictions
 from workbench.distributed.sync import causal_lm
-from workbench.wrappers import head, live
-from workbench.wrappers.tree import attention, fused, kernels, shortcuts, whole_layer
+from workbench.wrappers import head, kernels, live
+from workbench.wrappers.tree import attention, fused, shortcuts, whole_layer
 from workbench.wrappers.view import view
 
 OPENING = 256  # The most tokens for which `opening_logits` works.
@@ -51,9 +51,11 @@ class TreeModel:
         for module in trunk.modules():
             if module.__dict__.get("config") is stock:
                 module.__dict__["config"] = self._config
-        if native:
+        self._may_fuse = fused.serves(trunk)
+        if native and self._may_fuse:
             whole_layer.use(trunk, native, tape)
             fused.fuse(trunk, native)
+        if native:
             kernels.use_native_linear(self.model, native)
         if tape is not None:
             tape.record(trunk)
@@ -107,6 +109,8 @@ class TreeModel:
         sources = [nodes[row][mask[1:].numpy()] for row, mask in enumerate(masks)]
         needed, rows = map(self._tensor, np.unique(np.concatenate(sources), return_inverse=True))
         if quick is not None:
+            if self._may_fuse:
+                fused.fuse(self.model.get_decoder(), kernels.current())
             quick.apply(
                 self.model.get_decoder(), [tokens[row][:-1] for row in nodes], nodes.values()
             )

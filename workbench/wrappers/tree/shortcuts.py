@@ -1,8 +1,7 @@
-"""Three savings in a training pass on a CPU, for plain float32 layers.
+"""Two savings in a training pass on a CPU, for plain float32 layers.
 
-The native kernels do what they can. A layer's gradient is added straight into ``weight.grad``, with
-no second copy. And where sampling has already computed a linear layer's output with the same
-weights, that output is read back.
+A layer's gradient is added straight into ``weight.grad``, with no second copy. And where sampling
+has already computed a linear layer's output with the same weights, that output is read back.
 """
 
 import threading
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import PrefixTree
+from workbench.wrappers import kernels
 from workbench.wrappers.head import gradient
-from workbench.wrappers.tree import fused, heap, kernels
+from workbench.wrappers.tree import heap
 
 
 class Tape:
@@ -120,7 +120,6 @@ class Pass:
             output = None if replay is None else partial(replay, name, x, layer)
             return _Linear.apply(x, layer.weight, layer.bias, output)
 
-        fused.fuse(trunk, kernels.current())
         # A layer that has been given a forward of its own keeps it.
         for name, layer in _plain(trunk, nn.Linear):
             layer.__dict__.setdefault("forward", partial(linear, name, layer))

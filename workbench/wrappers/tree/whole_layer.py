@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from workbench._native.tree import Kernels
-from workbench.wrappers import live
-from workbench.wrappers.tree import attention, fused, kernels
+from workbench.wrappers import kernels
+from workbench.wrappers.tree import attention, fused
 from workbench.wrappers.tree.shortcuts import Tape
 
 
 def use(trunk: nn.Module, native: Kernels, tape: Tape | None) -> None:
-    """Change each such layer of a view. Nothing else may have changed the view yet."""
-    for name, layer in trunk.named_modules() if fused.knows(trunk) else ():
+    """Change each such layer of a view. It must be one that ``fused.serves``."""
+    for name, layer in trunk.named_modules():
         if fused.part_of(layer) == "DecoderLayer" and _is_unchanged(layer):
             layer.__dict__["forward"] = _Layer(native, name, layer, tape)
 
 
 def _is_unchanged(layer: Any) -> bool:
-    if fused.part_of(layer.mlp) != "MLP" or live.is_hooked(*layer.modules()):
+    if fused.part_of(layer.mlp) != "MLP":
         return False
     others = (module for module in layer.modules() if module is not layer.mlp.act_fn)
     return all(fused.part_of(module) or kernels.is_stock_linear(module) for module in others)
@@ -41,7 +41,7 @@ class _Layer:
             key = path.rpartition(".")[2]
             if type(part) is nn.Linear:
                 self._parts[key] = partial(self._linear, path, own["weight"].T, own.get("bias"))
-            elif own:
+            elif fused.part_of(part) == "RMSNorm":
                 self._parts[key] = partial(self._norm, own["weight"], part.variance_epsilon)
 
     def __call__(self, hidden_states: Tensor, **inputs: Any) -> Tensor:

@@ -57,7 +57,9 @@ def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     if not (WINS_WHEN_LARGE and is_plain(a, b) and len(b)):
         return a @ b if onto is None else onto.addmm_(a, b)
     out = a.new_empty(len(a), b.shape[1]) if onto is None else onto
-    current().matmul(a.numpy(), b.numpy(), out.numpy(), onto is not None)
+    # `numpy()` would fix a storage's size for good, and FSDP frees a weight by resizing it.
+    left, right = (np.from_dlpack(x.detach()) for x in (a, b))
+    current().matmul(left, right, out.numpy(), onto is not None)
     return out
 
 
