@@ -1,9 +1,15 @@
 # %% [markdown]
 # # GRPO in ten minutes
 #
-# You will sample from a real language model, look at every token that gets trained, work out
-# GRPO's advantages and loss by hand, and then teach the model a skill. It runs in about four
-# minutes on two CPU cores.
+# You will sample from a real language model, look at every token that gets trained, work out GRPO's
+# advantages and loss by hand, and then teach the model a skill. It takes about 5 minutes to run on
+# one core.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -11,6 +17,7 @@ import os
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
 
@@ -139,6 +146,12 @@ trainer = wb.GRPOTrainer(
     schedule="linear",
     decay_steps=48,
 )
+
+# %% [markdown]
+# You can interrupt the next cell at any time. The trainer keeps its place, so running that cell
+# again goes on from the last whole step.
+
+# %%
 run = trainer.train(steps=2 if SHORT else 48)
 
 # %% [markdown]
@@ -172,3 +185,48 @@ wb.show(run.rollout(-1)[:32], color="log_prob")
 # - Set `group_size=2`, and watch the share of groups with no spread.
 # - Pass `kl=0.05` to the trainer, then look at `wb.show(run.rollout(-1), color="kl")`.
 # - Pass `out="runs/first"` to keep the metrics, the episodes and the model.
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(chance_of_signal)` prints an answer.
+#
+# **1. Which groups teach?** The model answers a question correctly with chance `p`, and each reply
+# is drawn independently. Return the chance that a group of `group_size` replies has any advantage
+# that is not zero.
+
+
+# %%
+def chance_of_signal(p, group_size):
+    return ...
+
+
+course.check(chance_of_signal)
+
+# %% [markdown]
+# **2. Another baseline.** `rewards` is a tensor of shape `[groups, size]`. Give each reply its
+# reward less the mean reward of the *other* replies in its group. Do not divide by the spread.
+
+
+# %%
+def leave_one_out(rewards):
+    return ...
+
+
+course.check(leave_one_out)
+
+# %% [markdown]
+# **3. When does the clip let go?** Look again at the loss $\ell$ above. Given one token's `ratio`
+# and `advantage`, as plain numbers, return whether the loss has any gradient for that token.
+
+
+# %%
+def is_pushed(ratio, advantage):
+    return ...
+
+
+course.check(is_pushed)
+
+# %% [markdown]
+# Next on the core path is notebook 2, *The ChatHistory contract*.

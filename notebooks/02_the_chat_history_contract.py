@@ -3,7 +3,7 @@
 #
 # You will follow one conversation from env to policy and back, look at each field, watch
 # reasonable-looking code go wrong in three ways, and then break the contract on purpose. It takes
-# about fifteen minutes to read and under a minute to run. Nothing is trained.
+# about 15 minutes to read, and 20 seconds to run on one core. Nothing is trained.
 #
 # RL on a language model is only right if the tokens that you train on are the tokens that the
 # model saw and sampled. That is easy to get wrong with no error to show for it, so `workbench`
@@ -12,6 +12,12 @@
 # > The env writes `prompt`. The policy writes `response`, and `full` = `prompt` + `response`. The
 # > env reads `full`, adds what the user or a tool says, and makes that the next `prompt`.
 
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
+
 # %%
 import copy
 
@@ -19,9 +25,10 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 BLUE, ORANGE = "#3b82c4", "#f58220"
-plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+course.style_plots()
 
 policy = wb.TransformersWrapper.from_pretrained(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -304,3 +311,37 @@ for broken in (hinting, forgetting):
 # - Use `group_size=4` and a user who leaves as soon as a reply is short. Look at
 #   `rollout["valid"]`.
 # - Run `workbench check` on a model of your own, to see what its template can express.
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(trained_mask)` prints an answer.
+#
+# **1. Which tokens are trained?** `turns` has a pair `(prompt, response)` for each turn of an
+# episode, both as lists of ids. They keep the contract, and the stop token is 0. Return the mask of
+# the last turn's `full`, as a list of booleans.
+
+
+# %%
+def trained_mask(turns):
+    return ...
+
+
+course.check(trained_mask)
+
+# %% [markdown]
+# **2. Be the guard.** These `turns` have the same form, but come from code that you do not trust.
+# Return whether they keep the contract, so that training on the last `full` trains each reply after
+# exactly the tokens that the model saw.
+
+
+# %%
+def keeps_contract(turns):
+    return ...
+
+
+course.check(keeps_contract)
+
+# %% [markdown]
+# Next on the core path is notebook 3, *Tools and many turns*.

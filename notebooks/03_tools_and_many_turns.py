@@ -1,12 +1,18 @@
 # %% [markdown]
 # # Tools and many turns
 #
-# You will give an env a tool, teach the model the *form* of a call from sixteen demonstrations,
-# and then let GRPO improve *what it asks*, from rewards alone. The model is measured on held-out
-# questions at each stage. It takes about fifteen minutes to read, and five to run on two cores.
+# You will give an env a tool, teach the model the *form* of a call from sixteen demonstrations, and
+# then let GRPO improve *what it asks*, from rewards alone. The model is measured on held-out
+# questions at each stage. It takes about 15 minutes to read, and 5 minutes to run on two cores.
 #
 # A model with 135 million parameters cannot multiply 721 by 25. It can learn to ask a calculator.
 # That takes two turns: the model writes a call, the env answers it, and the model replies.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -16,10 +22,11 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 BLUE, ORANGE, GREY = "#3b82c4", "#f58220", "#b8bec6"
-plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+course.style_plots()
 
 # %% [markdown]
 # ## Word problems
@@ -210,7 +217,7 @@ left.plot(*zip(*((m["step"], m["reward"]) for m in run.metrics), strict=True), "
 left.set(xlabel="GRPO step", ylabel="share right", title="Training", ylim=(0, 1.05))
 for (stage, result), color in zip(results.items(), (GREY, ORANGE, BLUE), strict=True):
     right.bar(f"{stage}\n{result.accuracy:.0%}", result.accuracy, color=color)
-right.vlines(range(3), *zip(*((r.low, r.high) for r in results.values()), strict=True), "#333")
+right.vlines(range(3), *zip(*((r.low, r.high) for r in results.values()), strict=True), "C2")
 right.set(title=f"Held out ({len(held_out)} questions)")
 plt.show()
 
@@ -253,3 +260,39 @@ wb.episodes(chat.rollout(policy=policy))["history"].full[0]
 #   swap with no demonstration?
 # - Raise `max_turns` to 3, and look for samples that recover from a tool's error message.
 # - Charge for length with `wb.Reward(lambda response_tokens: -response_tokens / 500, name="cost")`.
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(two_calls)` prints an answer.
+#
+# **1. Demonstrate two calls.** The question is "`a` red boxes and `b` blue boxes hold `c` pens
+# each. How many pens?". Return the list of `wb.Message` that should follow it, to teach the model
+# to ask the calculator for the number of boxes, then for the number of pens, and then to reply with
+# that number alone.
+
+
+# %%
+def two_calls(a, b, c):
+    return ...
+
+
+course.check(two_calls)
+
+# %% [markdown]
+# **2. Where does the push land?** `replies` is a group for one question, each as a list of tokens,
+# and `advantages` has a number for each. A reply pushes on each of its own choices by its
+# advantage. Return the whole group's push on the choice that the first reply made at position `t`,
+# counted from 0. Ignore any weighting by length.
+
+
+# %%
+def net_push(replies, advantages, t):
+    return ...
+
+
+course.check(net_push)
+
+# %% [markdown]
+# Next on the core path is notebook 7, *Write your own objective*.

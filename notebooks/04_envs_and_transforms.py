@@ -1,10 +1,16 @@
 # %% [markdown]
 # # Envs and transforms
 #
-# You will write an env in two methods, check it against its specs, wrap it in transforms, and
-# reset it *through* those transforms to a state of your choice. Then you will run several copies
-# at once and collect batches from them. A `ChatEnv` is built on the same interface, so all of this
-# carries over to language models. It takes about fifteen minutes to read and under a minute to run.
+# You will write an env in two methods, check it against its specs, wrap it in transforms, and reset
+# it *through* those transforms to a state of your choice. Then you will run several copies at once
+# and collect batches from them. A `ChatEnv` is built on the same interface, so all of this carries
+# over to language models. It takes about 15 minutes to read, and 20 seconds to run on one core.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -14,10 +20,11 @@ import torch
 from tensordict import TensorDict
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 STEPS = 60 if SHORT else 200
-plt.rcParams.update({"figure.figsize": (7, 2.6), "figure.constrained_layout.use": True})
+course.style_plots()
 
 # %% [markdown]
 # ## An env is two methods
@@ -216,7 +223,7 @@ outcome = batch["next"]
 plt.plot(outcome["observation"][..., 0].T)
 for flag, marker in (("terminated", "x"), ("truncated", "o")):
     rows, steps = outcome[flag][..., 0].nonzero().T
-    plt.plot(steps, outcome["observation"][rows, steps], "k" + marker, label=flag)
+    plt.plot(steps, outcome["observation"][rows, steps], marker, color="grey", label=flag)
 plt.gca().set(xlabel="step", ylabel="outer observation", ylim=(-2.1, 1.4))
 plt.legend(ncols=2, loc="lower right")
 plt.show()

@@ -4,10 +4,15 @@
 # A real reward is seldom one function. Here a language model writes film reviews, and four things
 # score them: a rule, a reward model, a slow judge and a KL penalty. You will add them up by hand,
 # let the env do it, and then flip one switch so that they run at the same time, with the same
-# result to the last bit. It takes about fifteen minutes to read and a few minutes to run on two
-# cores.
+# result to the last bit. It takes about 15 minutes to read, and 90 seconds to run on one core.
 #
 # It downloads SmolLM2-135M and a sentiment classifier, about 270 MB each.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import asyncio
@@ -18,11 +23,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 STEPS = 1 if SHORT else 12
 logging.disable_progress_bar()
-plt.rcParams.update({"figure.figsize": (7, 2.8), "figure.constrained_layout.use": True})
+course.style_plots()
 
 # %% [markdown]
 # ## Something to score
@@ -211,7 +217,7 @@ table = run.to_pandas()
 _, (scores, drift) = plt.subplots(1, 2, width_ratios=(3, 2))
 for key in ("finished", "positive", "on_topic"):
     scores.plot(table[f"rewards/{key}"], marker=".", label=key)
-drift.plot(table["rewards/kl"], marker=".", color="black")
+drift.plot(table["rewards/kl"], marker=".", color="grey")
 scores.set(xlabel="step", ylabel="mean score", ylim=(-0.05, 1.05))
 drift.set(xlabel="step", ylabel="KL (nats a reply)")
 plt.gcf().legend(loc="outside upper left", ncols=3)

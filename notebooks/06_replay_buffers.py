@@ -6,8 +6,14 @@
 # and a *sampler*, which decides which of them make a batch.
 #
 # You will learn what each sampler draws, how a sum tree makes prioritised sampling cheap, and how
-# much memory a language model's rollouts save by going unpadded. It takes about fifteen minutes to
-# read and a minute or two to run; only the last part loads a model.
+# much memory a language model's rollouts save by going unpadded. It takes about 15 minutes to read,
+# and 30 seconds to run on one core. Only the last part loads a model.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -18,10 +24,11 @@ import torch
 from tensordict import TensorDict
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 BLUE, ORANGE, GREY = "#3b82c4", "#f58220", "#b8bec6"
-plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+course.style_plots()
 
 # %% [markdown]
 # ## A ring of slots
@@ -199,7 +206,7 @@ for depth, level in enumerate(levels):
         if depth:
             ax.plot([x, (node // 2 + 0.5) * 2 * width - 0.5], [depth, depth - 1], color=colour)
         ax.scatter(x, depth, s=650, color=colour, zorder=3)
-        ax.text(x, depth, f"{total:g}", ha="center", va="center")
+        ax.text(x, depth, f"{total:g}", ha="center", va="center", color="black")
 ax.set(title="Searching for 11.5", xlabel="slot", xticks=range(8), yticks=[], ylim=(3.5, -0.5))
 ax.spines["left"].set_visible(False)
 
@@ -259,7 +266,7 @@ _, ax = plt.subplots(figsize=(8, 3.6), layout="constrained")
 rows = range(len(stored))
 ax.barh(rows, lengths - replies, color=BLUE, label="prompt")
 ax.barh(rows, replies, left=lengths - replies, color=ORANGE, label="reply")
-ax.barh(rows, lengths.max() - lengths, left=lengths, color="#dde1e6", label="padding")
+ax.barh(rows, lengths.max() - lengths, left=lengths, color="#8884", label="padding")
 ax.set(xlabel="tokens", ylabel="episode", ylim=(len(stored), -1))
 ax.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
 plt.show()

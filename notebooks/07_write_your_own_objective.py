@@ -1,8 +1,14 @@
 # %% [markdown]
 # # Write your own objective
 #
-# You will write a new member of the GRPO family in ten lines, see what it does to the gradient,
-# and compare it with two presets over seeds. It runs in about five minutes on two CPU cores.
+# You will write a new member of the GRPO family in ten lines, see what it does to the gradient, and
+# compare it with two presets over seeds. It takes about 5 minutes to run on two cores.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -11,8 +17,10 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
+course.style_plots()
 
 # %% [markdown]
 # ## Three choices
@@ -117,3 +125,39 @@ clipped
 # - Write an advantage that only ever pushes up: `lambda r: wb.advantages.z_score(r).clamp(min=0)`.
 #   What happens to the entropy?
 # - Add seeds until the bands tell you something. How many does it take?
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(capped_push)` prints an answer.
+#
+# **1. From a push to a loss.** Write a surrogate whose push on a token's log-prob is
+# $\min(\rho, 2)\,A$, and 0 outside the mask. Unlike the clip, it never lets go. Every argument has
+# the shape `[rows, tokens]`, and so does the result. The check looks only at the gradient. It shows
+# each case as the tokens' ratios, their advantages and the mask.
+
+
+# %%
+def capped_push(log_probs, old_log_probs, advantages, mask):
+    return ...
+
+
+course.check(capped_push)
+
+# %% [markdown]
+# **2. An aggregation.** `by_token` lets a reply of $n$ tokens count $n$ times as much as a reply of
+# one, and `by_sequence` lets them count the same. Go between the two: a reply counts $\sqrt{n}$
+# times as much, and its tokens share that equally. Turn the boolean `mask`, of shape
+# `[rows, tokens]`, into weights of that shape which add up to 1.
+
+
+# %%
+def by_root(mask):
+    return ...
+
+
+course.check(by_root)
+
+# %% [markdown]
+# Next on the core path is notebook 8, *When RL goes wrong*.

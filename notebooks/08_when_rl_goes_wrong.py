@@ -2,7 +2,13 @@
 # # When RL goes wrong
 #
 # You will break two training runs for real, read the evidence, and fix them. One games its reward
-# and the other collapses. It runs in about five minutes on two CPU cores.
+# and the other collapses. It takes about 5 minutes to run on two cores.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -10,6 +16,7 @@ import random
 from collections import Counter
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
 
@@ -174,3 +181,50 @@ for run in (hacked, honest, collapsed, steady):
 # - Give the hacked run `objective="dr_grpo"`, which does not divide by the spread. Is it safe?
 # - Rescue the hasty run with `kl=0.1` or `entropy=0.05` alone.
 # - Step through the collapse with `wb.browse(collapsed)`, and find the step where it happened.
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(one_number)` prints an answer.
+#
+# **1. Close a loophole.** A colleague pays `float(answer in response)`, where `answer` is a whole
+# number as a string. Think of what a lazy model could do with that. Then write a reward that is 1
+# for a reply that names the answer and no other number, and 0 for any other.
+
+
+# %%
+def one_number(response, answer):
+    return ...
+
+
+course.check(one_number)
+
+# %% [markdown]
+# **2. Ask for brevity safely.** `right` says whether a reply is right, and `tokens` is its length,
+# from 1 to 500. Write a reward that teaches the model to be right first and brief second, and that
+# cannot be gamed as our nudge was. Many formulas will do: the check compares pairs of replies.
+
+
+# %%
+def short_and_right(right, tokens):
+    return ...
+
+
+course.check(short_and_right)
+
+# %% [markdown]
+# **3. Spot a collapse.** `rewards` is one step's tensor of 0s and 1s, of shape `[groups, size]`.
+# Return whether the policy is stuck on a shortcut: GRPO gets no gradient from the step, and the
+# reason is neither that the task is mastered nor that it is out of reach.
+
+
+# %%
+def has_collapsed(rewards):
+    return ...
+
+
+course.check(has_collapsed)
+
+# %% [markdown]
+# Next on the core path is notebook 9, *From REINFORCE to GRPO*.

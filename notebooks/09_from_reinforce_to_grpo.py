@@ -6,8 +6,14 @@
 # critic by the mean of a group.
 #
 # You will learn what each change is for, and end with a loss function that trains a language model
-# with no line altered. It takes about twenty minutes to read and three to run; only the last part
-# loads a model.
+# with no line altered. It takes about 20 minutes to read, and 2 minutes to run on one core. Only
+# the last part loads a model.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -16,11 +22,12 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 ROUNDS, SEEDS = (2, [0, 1]) if SHORT else (30, [0, 1, 2, 3, 4])
 EPISODES, HORIZON, GAMMA = 16, 200, 0.99
-plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+course.style_plots()
 
 # %% [markdown]
 # ## A batch of episodes
@@ -232,7 +239,7 @@ def ppo_loss(log_probs, old_log_probs, advantages, mask):
 # %%
 ratio = torch.linspace(0.5, 1.5, 101)
 _, ax = plt.subplots(figsize=(5, 2.8), layout="constrained")
-ax.axvspan(0.8, 1.2, color="0.93")
+ax.axvspan(0.8, 1.2, color="#8882")
 for advantage, label in ((1.0, "a good action, A = 1"), (-1.0, "a bad action, A = −1")):
     ax.plot(ratio, clipped(ratio.log(), 0.0, advantage), label=label)
 ax.set(xlabel="ratio of new to old probability", ylabel="loss")
@@ -374,3 +381,40 @@ print(f"gradient norm by hand {gradient.norm():.4f}, and from GRPOLoss {expected
 #   each episode's length. That is Dr. GRPO.
 # - Pay the whole return at an episode's last step, as a reward function does for a reply. Which
 #   methods notice?
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(mean_and_variance)` prints an answer.
+#
+# **1. What does a baseline buy?** An episode has one step. The policy goes right with chance `p`,
+# and the two actions return `left` and `right`. The gradient of $\log \pi$ with respect to the
+# policy's one logit is $1 - p$ after going right, and $-p$ after going left. From one episode,
+# REINFORCE estimates the gradient as that number times the return less the `baseline`. Return the
+# exact mean and variance of this estimate.
+
+
+# %%
+def mean_and_variance(p, left, right, baseline):
+    return ...
+
+
+course.check(mean_and_variance)
+
+# %% [markdown]
+# **2. Which step dropped the pole?** A critic can judge a step without waiting for the end. Take
+# the step's reward, add what the next state is worth, discounted by `gamma`, and compare that with
+# what the step's own state was worth. `rewards` and `values` are tensors with one entry for each
+# step of an episode that ends in a fall. Return these advantages.
+
+
+# %%
+def one_step(rewards, values, gamma):
+    return ...
+
+
+course.check(one_step)
+
+# %% [markdown]
+# Next on the core path is notebook 13, *Games and credit*.

@@ -6,8 +6,14 @@
 # from a buffer that someone else filled, without ever acting.
 #
 # You will train DQN with prioritised replay on CartPole, train SAC on Pendulum and save its buffer,
-# and then train IQL and CQL from that file alone. It takes about twenty minutes to read and two
-# to run.
+# and then train IQL and CQL from that file alone. It takes about 20 minutes to read, and 70 seconds
+# to run on one core.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -17,10 +23,11 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 DQN_STEPS, SAC_STEPS, OFFLINE_UPDATES = (1_500, 800, 48) if SHORT else (12_000, 2_400, 2_000)
-plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+course.style_plots()
 
 # %% [markdown]
 # Two helpers serve all four methods. One takes a gradient step and lets the target networks follow.
@@ -121,7 +128,7 @@ left.plot(list(scores), list(scores.values()), marker=".")
 left.set(title="DQN on CartPole", xlabel="env steps", ylabel="greedy return", ylim=(0, 510))
 priorities, order = buffer.priorities.sort()
 angle, spin = buffer[order]["observation"][:, 2:].T
-dots = right.scatter(angle, spin, c=priorities.clamp(min=0.001), s=4, norm="log", cmap="magma_r")
+dots = right.scatter(angle, spin, c=priorities.clamp(min=0.001), s=4, norm="log", cmap="cool")
 right.set(title="What gets replayed", xlabel="pole angle", ylabel="angular velocity")
 plt.colorbar(dots, label="priority")
 plt.show()

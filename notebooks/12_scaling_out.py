@@ -2,8 +2,14 @@
 # # Scaling out
 #
 # You will move sampling into a Ray worker, train while it samples, see what stale episodes look
-# like, and kill the worker in mid-run. It runs in about five minutes on two CPU cores, and
-# needs the `ray` extra.
+# like, and kill the worker in mid-run. It takes about 5 minutes to run on two cores. It needs the
+# `ray` extra.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym,ray] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym,ray]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -14,10 +20,12 @@ import ray
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
 STEPS = 3 if SHORT else 32
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+course.style_plots()
 
 # %% [markdown]
 # ## Recipes, not objects
@@ -131,7 +139,7 @@ training = steps["seconds"] - steps["seconds/sample"]
 _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
 axes.bar(steps.index, training, label="trainer: training")
 axes.bar(steps.index, steps["seconds/sample"], bottom=training, label="trainer: sending, waiting")
-axes.plot(steps["seconds_in_worker"], "k.-", label="worker: sampling")
+axes.plot(steps["seconds_in_worker"], ".-", color="C2", label="worker: sampling")
 axes.set(xlabel="step", ylabel="seconds")
 axes.legend(frameon=False)
 plt.show()
@@ -156,7 +164,7 @@ print(f"mean {ratios.mean():.2f}; {(ratios > 2).float().mean():.1%} of the token
 
 _, axes = plt.subplots(figsize=(6, 2.6), layout="constrained")
 axes.hist(ratios.numpy(), bins=50, log=True)
-axes.axvline(2, color="black", linestyle="--", label="the cap")
+axes.axvline(2, color="grey", linestyle="--", label="the cap")
 axes.set(xlabel="π / μ", ylabel="tokens")
 axes.legend(frameon=False)
 plt.show()

@@ -2,8 +2,14 @@
 # # Games and credit
 #
 # You will write a game, see a batch of its episodes as a tree, work out by hand which move deserves
-# the credit for a win, and watch a model find binary search from reward alone. It runs in about
-# five minutes on two CPU cores, and needs 5 GB of memory.
+# the credit for a win, and watch a model find binary search from reward alone. It takes 6 to 8
+# minutes to run on one core. It needs 5 GB of memory.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -14,8 +20,10 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
+course.style_plots()
 
 # %% [markdown]
 # ## A game
@@ -229,3 +237,39 @@ wb.show_tree(greedy)
 # - Pass `branch="turns"`, so that a group's episodes share their first moves and fork later.
 # - Charge 0.1 for each wrong guess. Does `advantage` still agree with the library? If not, mend it
 #   with `wb.turn_rewards`.
+
+# %% [markdown]
+# ## Exercises
+#
+# Replace each `...` and run the cell. The check says what is off, if anything. You need to have run
+# only the first code cell. If you are stuck, `course.solution(most_wins)` prints an answer.
+#
+# **1. What is an opening worth?** The secret is one of 1 to `numbers`, and you have `guesses`
+# guesses in all. Your first is `opening`, and you play perfectly after it. Return how many of the
+# secrets you find.
+
+
+# %%
+def most_wins(opening, numbers, guesses):
+    return ...
+
+
+course.check(most_wins)
+
+# %% [markdown]
+# **2. Credit in a game that pays along the way.** `episodes` is a group, with a list of each
+# episode's rewards by turn. Return the credit for the first episode's move at turn `t`, counted
+# from 0. Count only the rewards that the move could still change, and take the baseline from the
+# other episodes that had a turn `t`. There is always at least one.
+
+
+# %%
+def turn_credit(episodes, t):
+    return ...
+
+
+course.check(turn_credit)
+
+# %% [markdown]
+# That is the end of the core path. The other notebooks are electives, which you can take in any
+# order.

@@ -7,8 +7,14 @@
 # the truth. That lets you watch the second route go wrong: the learned reward keeps rising
 # after the answers have stopped getting better.
 #
-# It takes about fifteen minutes to read, and about six to run on one core. The figures in the text
-# are from a full run on one thread, and yours may differ a little.
+# It takes about 15 minutes to read, and 6 minutes to run on one core. The figures in the text are
+# from a full run on one thread, and yours may differ a little.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -21,12 +27,13 @@ import torch
 from transformers import logging
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 SFT_STEPS, DPO_STEPS, REWARD_STEPS, GRPO_STEPS = (3, 1, 2, 2) if SHORT else (6, 12, 30, 24)
 logging.disable_progress_bar()
 logging.set_verbosity_error()
-plt.rcParams.update({"figure.figsize": (7, 2.8), "figure.constrained_layout.use": True})
+course.style_plots()
 
 # %% [markdown]
 # ## The task
@@ -167,7 +174,7 @@ run = wb.GRPOTrainer(policy, env, lr=1e-5, warmup=2).train(GRPO_STEPS, progress=
 # %%
 table = run.to_pandas().rolling(3, min_periods=1).mean()
 _, (learned, true) = plt.subplots(1, 2)
-learned.plot(table["rewards/learned"], color="black")
+learned.plot(table["rewards/learned"], color="grey")
 true.plot(table["rewards/in_question"], label="one of the four numbers")
 true.plot(table["rewards/correct"], label="right")
 learned.set(xlabel="step", title="What is optimised", ylabel="learned reward")
@@ -194,7 +201,8 @@ scores["GRPO on the\nlearned reward"] = last = wb.evaluate(policy, truth, held_o
 print(last)
 print("Against SFT:", last.compare(scores["SFT"]))
 errors = torch.tensor([[s.accuracy - s.low, s.high - s.accuracy] for s in scores.values()]).T
-plt.bar(list(scores), [score.accuracy for score in scores.values()], yerr=errors, capsize=4)
+accuracies = [score.accuracy for score in scores.values()]
+plt.bar(list(scores), accuracies, yerr=errors, ecolor="C1", capsize=4)
 plt.gca().set(ylabel="held-out accuracy", ylim=(0, 1))
 plt.show()
 folder.cleanup()

@@ -6,9 +6,15 @@
 # write its own replies, as in RL, and then moves it toward the teacher at each of their tokens.
 #
 # You will train SmolLM2-135M with GRPO, make the result a teacher, and give a fresh student the
-# same seconds to learn from it. It takes about ten minutes to read, and about five to run on one
+# same seconds to learn from it. It takes about 10 minutes to read, and 5 minutes to run on one
 # core. The figures in the text are from a full run on one thread. The race is against the clock, so
 # yours will depend on your processor.
+
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
 
 # %%
 import os
@@ -19,11 +25,12 @@ import torch
 from transformers import logging
 
 import workbench as wb
+from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"
 SECONDS = (2, 6) if SHORT else (30, 100)  # When each method is measured.
 logging.disable_progress_bar()
-plt.rcParams.update({"figure.figsize": (7, 2.8), "figure.constrained_layout.use": True})
+course.style_plots()
 
 # %% [markdown]
 # ## The task and the clock

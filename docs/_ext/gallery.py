@@ -114,8 +114,9 @@ def run(source: Path, scratch: Path, short: bool = False) -> None:
     """Run a notebook through Sphinx-Gallery. Only a full run is kept for the site."""
     for folder in ("docs", "notebooks"):
         (scratch / folder).mkdir(parents=True)
-    for path in (source, NOTEBOOKS / "README.rst"):
-        shutil.copy(path, scratch / "notebooks")
+    shutil.copy(source, scratch / "notebooks")
+    # The real index links to notebooks that are not in this build.
+    (scratch / "notebooks" / "README.rst").write_text("Tutorials\n=========\n", "utf-8")
     options = ["-q", "-c", DOCS, "-D", "plot_gallery=1", "-D", "root_doc=tutorials/index"]
     subprocess.run(
         [sys.executable, "-m", "sphinx", *options, scratch / "docs", scratch / "html"],

@@ -45,7 +45,7 @@ def scrape(block: Any, variables: dict[str, Any], conf: dict[str, Any]) -> str:
     rst = matplotlib_scraper(block, variables, conf, dpi=130, bbox_inches="tight")
     if isinstance(value, Figure) and not rst:
         path = next(variables["image_path_iterator"])
-        value.savefig(path, dpi=130, bbox_inches="tight")
+        value.savefig(path, dpi=130, bbox_inches="tight", transparent=True)
         rst = figure_rst([path], conf["src_dir"], "A plot")
     scope["___"] = None if value is None or isinstance(value, Figure | Value) else Value(value)
     fragments = [page(overview(run)) for run in _runs.values()]
