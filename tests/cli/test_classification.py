@@ -10,6 +10,7 @@ import workbench as wb
 from tests.tiny import tiny_model, tiny_tokenizer
 from workbench.chat.interfaces import Sample
 from workbench.cli.main import main
+from workbench.cli.report import report
 
 SMALL = ["--model", "model", "--prompts", "4", "--group-size", "2", "--steps", "1", "--out", "run"]
 PASSAGE = "we add them all " * 5
@@ -60,3 +61,51 @@ def test_a_function_around_the_checker_gets_both_warnings():
     with pytest.warns(UserWarning, match="6 of 8 replies hold their row's answer") as caught:
         labelled.train(2, progress=False)
     assert sum("hold their row's" in str(warning.message) for warning in caught) == 1
+
+
+def train_and_report(monkeypatch, capsys, right_before, right_after, *flags):
+    """Of 40 held-out texts, 24 are positive. The first few get the right reply, and no others."""
+    labels = ["positive", "negative"] * 16 + ["positive"] * 8
+    rows = [{"prompt": f"Text {n}", "answer": label} for n, label in enumerate(labels)]
+    rows += [{"prompt": "Text without a label"}]
+    Path("held.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def sample(self, prompts, limits):
+        right = right_after if self.version else right_before
+        replies = labels[:right] + ["Hm"] * (41 - right)
+        ids = [[*tiny_tokenizer().encode(reply), min(self.format.stop_ids)] for reply in replies]
+        return [Sample(torch.tensor(x), -torch.ones(len(x)), "stop") for x in ids[: len(prompts)]]
+
+    monkeypatch.setattr(wb.TransformersWrapper, "sample", sample)
+    lines = [{"prompt": word, "answer": labels[n]} for n, word in enumerate("wxyz")]
+    Path("train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in lines))
+    assert not main(["train", "train.jsonl", "--eval", "held.jsonl", *SMALL, *flags])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("right", "is_doubted"), [(26, True), (40, False)])
+def test_the_report_tells_a_gain_from_the_best_constant(monkeypatch, capsys, right, is_doubted):
+    printed = train_and_report(monkeypatch, capsys, 4, right)
+    # Agresti and Min's interval, from the counts of prompts that got better and worse.
+    better, worse, count = right - 4 + 0.5, 0.5, 42
+    centre = (better - worse) / count
+    half = 1.959964 * (better + worse - (better - worse) ** 2 / count) ** 0.5 / count
+    assert f"{(right - 4) / 40:+.1%} ({centre - half:+.1%} to {centre + half:+.1%})" in printed
+    assert "The best constant answer, 'positive', gets 60.0%." in printed
+    assert ("not clearly better" in printed) == is_doubted
+
+
+def test_a_reward_function_is_not_compared_with_a_constant(monkeypatch, capsys):
+    Path("own.py").write_text("def short(response):\n    return float(len(response) < 3)")
+    printed = train_and_report(monkeypatch, capsys, 30, 0, "--reward", "own.py:short")
+    assert f"{30 / 41:+.1%} (" in printed and "constant" not in printed
+
+
+def test_a_resumed_run_reports_its_gain_unless_it_began_without_marks(monkeypatch, capsys):
+    train_and_report(monkeypatch, capsys, 4, 26)
+    assert not main(["train", "--resume", "--out", "run", "--steps", "2"])
+    assert "gain   +55.0%" in capsys.readouterr().out
+    run = wb.Run.load("run")
+    del run.summary["before"]["marks"]
+    report(run, ())
+    assert "gain " not in capsys.readouterr().out

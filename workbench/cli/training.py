@@ -73,7 +73,7 @@ def demo(
     out = claim(out, "demo", resume)
     policy = hardware.load(DEFAULT_MODEL, max_new_tokens=tokens, lora=lora, seed=seed)
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "credit": credit}
-    _run(policy, env, objective, settings, steps, sampling, **options)
+    _run(policy, env, objective, settings, steps, sampling, task == "largest", **options)
 
 
 def train(
@@ -177,7 +177,9 @@ def train(
     )
     seed_globals(settings.seed)  # Again: some libraries draw a number when they are imported.
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "callbacks": callbacks}
-    _run(policy, env, objective, settings, steps, sampling, credit=credit, branch=branch, **options)
+    options |= {"credit": credit, "branch": branch}
+    checks_answers = not game and (correct or reward) == "answer"
+    _run(policy, env, objective, settings, steps, sampling, checks_answers, **options)
 
 
 def _named(flag: str, name: str) -> Any:
@@ -194,45 +196,14 @@ def _run(
     settings: Settings,
     steps: int,
     sampling: Backend,
+    checks_answers: bool,
     **options: Any,
 ) -> None:
+    from workbench.cli.report import report
     from workbench.distributed import ranks
 
     options["sampler"] = sampling.load(policy)
     trainer = wb.GRPOTrainer(policy, env, objective, **options, **asdict(settings))
     run = train_and_save(trainer, steps)
     if not ranks.rank():
-        _report(run)
-
-
-def _report(run: "wb.Run") -> None:
-    from workbench.views.curves import learning_curve
-
-    assert run.path is not None
-    before, after = run.summary["before"], run.summary["after"]
-    if before and after:
-        print("\nReplies to held-out prompts")
-        for old, new in zip(before["examples"], after["examples"], strict=True):
-            print(f"  {_quote(old['prompt'])}")
-            for when, example in [("before", old), ("after", new)]:
-                verdict = "right" if example["correct"] else "wrong"
-                print(f"    {when:<6}  {verdict}  {_quote(example['reply'])}")
-        print(f"\nAccuracy on {after['prompts']} held-out prompts, with 95% intervals")
-        for when, score in [("before", before), ("after", after)]:
-            print(
-                f"  {when:<6} {score['accuracy']:6.1%} ({score['low']:.1%} to {score['high']:.1%})"
-            )
-    else:
-        print("\nReplies to training prompts (add --eval DATA for a held-out accuracy)")
-        for step in sorted({1, len(run.metrics)}):
-            episode = run.rollout(step)[0]
-            print(f"  step {step}  reward {episode['reward']:.2f}  {_quote(episode['response'])}")
-    learning_curve(run).savefig(run.path / "learning_curve.png", dpi=150)
-    print(
-        f"\nLearning curve  {run.path / 'learning_curve.png'}\nModel           {run.path / 'model'}"
-    )
-
-
-def _quote(text: str) -> str:
-    """On one line, with a terminal's control characters spelled out."""
-    return repr(text if len(text) <= 160 else f"{text[:80]} ... {text[-75:]}")
+        report(run, (options["eval_prompts"] or ()) if checks_answers else ())

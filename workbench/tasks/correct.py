@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,16 @@ def golds_of(row: Mapping[str, Any]) -> list[str]:
     """The final answers that a row accepts. A row with no answer has none."""
     golds = [] if row.get("answer") is None else answers.accepted(row["answer"])
     return [*map(answers.gold_answer, golds)]
+
+
+def best_constant(rows: _Rows) -> tuple[str, list[bool]] | None:
+    """The answer that the most rows accept, and whether each row does. None if none has one."""
+    accepted = [{gold.casefold(): gold for gold in golds_of(row) if gold} for row in rows]
+    if not (counts := Counter(key for golds in accepted for key in golds)):
+        return None
+    best = counts.most_common(1)[0][0]
+    hits = [best in golds for golds in accepted]
+    return accepted[hits.index(True)][best], hits
 
 
 def _labels_among(golds: Sequence[str]) -> set[str]:

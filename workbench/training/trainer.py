@@ -151,7 +151,10 @@ class GRPOTrainer(PolicyLoop):
             return None
         self.source.sync()
         asked, first = (self.sampler, self.env, self.eval_prompts), not self.run.metrics
-        return evaluate(*asked, like=self.policy, warn=first).summary()
+        found = evaluate(*asked, like=self.policy, warn=first)
+        # One character for each prompt, so that two evaluations can be paired after a resume.
+        marks = "".join({1: "1", 0: "0"}.get(right, "-") for right in found.correct[:, 0].tolist())
+        return found.summary() | {"marks": marks}
 
 
 def _check_sampler(sampler: Generator, policy: Trainable) -> None:
