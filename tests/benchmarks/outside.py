@@ -1,7 +1,7 @@
 """Train on tasks that others wrote, with the command line's defaults. See docs/outside-tasks.md.
 
     python tests/benchmarks/outside.py screen [TASK ...]   # sample a few groups, without training
-    python tests/benchmarks/outside.py train TASK ...      # `workbench train`, and its held-out gain
+    python tests/benchmarks/outside.py train TASK ...      # `workbench train`, with a held-out set
     python tests/benchmarks/outside.py race workbench trl  # the same small job in each trainer
     python tests/benchmarks/outside.py report              # the tables and the picture
 
@@ -24,7 +24,7 @@ from matplotlib.ticker import PercentFormatter
 
 import workbench as wb
 from workbench.cli.main import main as workbench
-from workbench.cli.options import DEFAULT_MODEL
+from workbench.cli.options import DEFAULT_MODEL, Columns, show_examples
 from workbench.tasks.correct import AnswerCheck, best_constant
 from workbench.training.statistics import paired_interval
 from workbench.views.curves import INK, PALETTE, Plot, panel
@@ -48,11 +48,9 @@ INTENTS = [
     *("age_limit", "card_arrival", "change_pin"),
     *("exchange_rate", "request_refund", "terminate_account"),
 ]
-TEMPLATE = (
-    f"A bank sorts its customers' messages into these topics: {', '.join(INTENTS)}.\n\n"
-    "Message: {text}\n\nWhich topic is it? Reply with the topic's name only."
-).replace("_", " ")
+TOPICS = f"Name the topic of each message: {', '.join(INTENTS)}."
 EXAMPLES, HELD_OUT = 2, 200
+SPLITS = ("train", "test", "examples")
 # The comparison with TRL, which is small enough for TRL to finish on one thread.
 RACE = dict(task="word_sequence_reversal", steps=16, prompts=4, group=4, tokens=8)
 RACE_SETTINGS = dict(lr=1e-5, warmup=2)
@@ -67,40 +65,52 @@ def generate(name):
 
 
 def write_gym(name, folder):
-    """Two solved training rows open each conversation, to show the form of an answer."""
+    """The first two training rows are the solved examples."""
     task = generate(name)
-    tested = {folded(row["messages"][0]["content"]) for row in task.held_out}
-    unseen = [row for row in task.train if folded(row["messages"][0]["content"]) not in tested]
-    opening = []
-    for row in unseen[:EXAMPLES]:
-        opening += [*row["messages"], {"role": "assistant", "content": row["answer"]}]
-    for split, rows in [("train", unseen[EXAMPLES:]), ("test", task.held_out)]:
-        lines = [{"messages": opening + row["messages"], "answer": row["answer"]} for row in rows]
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return folder / "train.jsonl", folder / "test.jsonl", None
+    train, test = (
+        [{"question": row["messages"][0]["content"], "answer": row["answer"]} for row in rows]
+        for rows in (task.train, task.held_out)
+    )
+    tested = {folded(row["question"]) for row in test}
+    train = [row for row in train if folded(row["question"]) not in tested]
+    paths = [folder / f"{split}.jsonl" for split in SPLITS]
+    for path, rows in zip(paths, (train[EXAMPLES:], test, train[:EXAMPLES]), strict=True):
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return paths
 
 
 def write_banking(source, folder):
-    """The data set's own two files, less the other intents and any training row that is tested."""
+    """The data set's own files, less the other intents. Each intent's first row is an example."""
     if source is None:
         raise SystemExit("banking77 needs --banking77 FOLDER, with train.csv and test.csv.")
-    tested = set()
-    for name in ("test.csv", "train.csv"):
+    tables = []
+    for name in ("train.csv", "test.csv"):
         with open(source / name, newline="", encoding="utf-8") as file:
             header, *rows = csv.reader(file)
-        keyed = [(folded(row[0]), row) for row in rows if row[1] in INTENTS]
-        with open(folder / name, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([header, *(row for key, row in keyed if key not in tested)])
-        tested = {key for key, _ in keyed}
-    return folder / "train.csv", folder / "test.csv", TEMPLATE
+        tables.append([row for row in rows if row[1] in INTENTS])
+    train, test = tables
+    tested = {folded(text) for text, _ in test}
+    train = [row for row in train if folded(row[0]) not in tested]
+    examples = [next(row for row in train if row[1] == intent) for intent in INTENTS]
+    train = [row for row in train if row not in examples]
+    paths = [folder / f"{split}.csv" for split in SPLITS]
+    for path, rows in zip(paths, (train, test, examples), strict=True):
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([header, *rows])
+    return paths
 
 
 def write(name, options):
-    """The task's training file, its held-out file, and its prompt template if it has one."""
+    """The task's training file, its held-out file and its examples."""
     (folder := options.out / "data" / name).mkdir(parents=True, exist_ok=True)
     if name == "banking77":
         return write_banking(options.banking77, folder)
     return write_gym(name, folder)
+
+
+def wording(name):
+    """The task's prompt template and system message. A generated question needs neither."""
+    return ("Message: {text}\nTopic:", TOPICS) if name == "banking77" else (None, None)
 
 
 def save(options, name, figures):
@@ -111,9 +121,10 @@ def screen(options):
     """Eight samples for each of 16 training prompts, cut off at 16 tokens."""
     policy = load(max_new_tokens=16)
     for name in options.names or [*GYM, "banking77"]:
-        train, _, template = write(name, options)
-        rows = wb.load_prompts(train, prompt_template=template)
-        env = wb.ChatEnv(rows).append_transform(wb.AnswerReward())
+        train, _, examples = write(name, options)
+        template, system = wording(name)
+        rows = Columns(prompt_template=template).load(train, examples=examples)
+        env = wb.ChatEnv(rows, system=system).append_transform(wb.AnswerReward())
         found = wb.evaluate(policy, env, random.Random(0).sample(rows, 16), samples=8, warn=False)
         replies = [reply for group in found.replies for reply in group]
         long = fmean(len(policy.tokenizer.encode(reply)) >= 15 for reply in replies)
@@ -121,16 +132,16 @@ def screen(options):
         figures = {"right": found.accuracy, "spread": spread, "long": long}
         save(options, f"screen-{name}", figures)
         print(name, figures, found.prompts[0]["answer"], found.replies[0], flush=True)
-        print("   ", repr(found.prompts[0]["messages"][-1]["content"]), time.process_time())
 
 
 def train(options):
     for name in options.names:
-        data, held_out, template = write(name, options)
+        data, held_out, examples = write(name, options)
         label = f"train-{name}-{options.seed}"
-        command = ["train", data, "--eval", held_out, "--steps", options.steps]
-        command += ["--max-new-tokens", options.max_new_tokens]
-        command += ["--prompt-template", template] * bool(template)
+        command = ["train", data, "--eval", held_out, "--examples", examples]
+        command += ["--steps", options.steps, "--max-new-tokens", options.max_new_tokens]
+        template, system = wording(name)
+        command += ["--prompt-template", template, "--system", system] * bool(template)
         command += ["--seed", options.seed] * bool(options.seed)
         command = [*map(str, command), "--out", str(options.out / label)]
         print("workbench", shlex.join(command), flush=True)
@@ -214,11 +225,10 @@ def race_trl(policy, env, rows, seed, note):
 
 def race(options):
     """TRL computes a prompt anew for each reply, so the prompts have one solved example only."""
-    system = {"role": "system", "content": "Answer briefly."}
-    rows, held_out = (
-        [{"messages": [system, *r["messages"][2:]], "answer": r["answer"]} for r in split]
-        for split in map(wb.load_prompts, write(RACE["task"], options)[:2])
-    )
+    rows, held_out, examples = map(wb.load_prompts, write(RACE["task"], options))
+    show_examples([*rows, *held_out], examples[:1])
+    for row in [*rows, *held_out]:  # This is shorter than the model's own system message.
+        row["messages"].insert(0, {"role": "system", "content": "Answer briefly."})
     for side in options.names:
         policy, times, rewards = load(max_new_tokens=RACE["tokens"]), [], []
         env = wb.ChatEnv(rows, RACE["group"], RACE["prompts"], shuffle=False)

@@ -109,3 +109,48 @@ def test_a_resumed_run_reports_its_gain_unless_it_began_without_marks(monkeypatc
     del run.summary["before"]["marks"]
     report(run, ())
     assert "gain " not in capsys.readouterr().out
+
+
+def test_examples_open_each_prompt_in_training_resuming_and_evaluation(monkeypatch, tmp_path):
+    Path("shown.csv").write_text("text,label\nGreat,positive\nAwful,negative")
+    Path("held.jsonl").write_text(json.dumps({"text": "So-so", "label": "negative", "system": "S"}))
+    seen, sample = set(), wb.TransformersWrapper.sample
+
+    def watch(self, prompts, limits):
+        seen.update(tiny_tokenizer().decode(prompt) for prompt in prompts)
+        return sample(self, prompts, limits)
+
+    def rendered(system, word):
+        turns = ["Mood? Great", "positive", "Mood? Awful", "negative", f"Mood? {word}"]
+        roles = ["system", "user", "assistant", "user", "assistant", "user"]
+        chat = [{"role": r, "content": c} for r, c in zip(roles, [system, *turns], strict=True)]
+        return tiny_tokenizer().apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True
+        )
+
+    monkeypatch.setattr(wb.TransformersWrapper, "sample", watch)
+    flags = ["--examples", "shown.csv", "--prompt-template", "Mood? {text}", "--system", "Sort."]
+    training = {rendered("Sort.", word) for word in ("Fine", "Dull", "Good", "Bad")}
+    commands = [
+        (["train", "reviews.csv", "--eval", "held.jsonl", *flags, *SMALL], ".", training),
+        (["eval", "held.jsonl", "--model", "run/model", *flags], ".", set()),
+        (["train", "--resume", "--out", str(tmp_path / "run"), "--steps", "2"], "model", training),
+    ]
+    for command, folder, expected in commands:
+        seen.clear()
+        monkeypatch.chdir(folder)
+        assert not main(command)
+        assert seen == expected | {rendered("S", "So-so")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        (["--examples", "open.jsonl"], "Row 1 of --examples has no answer"),
+        (["--examples", "reviews.csv", "--input-mode", "text"], "--examples are chat turns"),
+    ],
+)
+def test_examples_that_cannot_be_shown_are_refused(capsys, flags, error):
+    Path("open.jsonl").write_text(json.dumps({"prompt": "Why?"}))
+    assert main(["train", "essays.jsonl", *flags, *SMALL]) == 1
+    assert error in capsys.readouterr().err

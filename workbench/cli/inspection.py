@@ -102,6 +102,7 @@ def evaluate(
     seed: int = 0,
     columns: Columns = Columns(),
     hardware: Hardware = Hardware(),
+    examples: str | None = None,
 ) -> None:
     """Measure a model's accuracy and pass@k, and compare it with another on the same prompts.
 
@@ -117,10 +118,11 @@ def evaluate(
         input_mode: 'text' gives the prompts to a base model as they are, with no chat template.
         train: The training prompts, to warn of any that are also in DATA.
         seed: Seeds the sampling.
+        examples: Solved rows that open every conversation, as in `workbench train`.
     """
     at_least(1, samples=samples, max_new_tokens=max_new_tokens)
-    rows = columns.load(data, reward)
-    env = wb.ChatEnv(columns.load(train) if train else rows, system=system)
+    rows = columns.load(data, reward, examples=examples)
+    env = wb.ChatEnv(columns.load(train, examples=examples) if train else rows, system=system)
     rewarded = append_rewards(env, reward)
     names = [model, baseline] if baseline else [model]
     options = {"max_new_tokens": max_new_tokens, "input_mode": input_mode}

@@ -46,7 +46,10 @@ class Columns:
             print(f"warning: {self._with_flags(doubt.message)}", file=sys.stderr)
         return rows
 
-    def load(self, source: str, *checks: str | None) -> list[dict[str, Any]]:
+    def load(
+        self, source: str, *checks: str | None, examples: str | None = None
+    ) -> list[dict[str, Any]]:
+        """The source's rows, each of which opens with the solved rows of ``examples``."""
         rows = self.read(source, wb.load_prompts)
         if "answer" in checks and all(row["answer"] is None for row in rows):
             raise ValueError(
@@ -54,6 +57,8 @@ class Columns:
                 "Name one with --answer-column, or give FILE.py:FUNCTION in place of 'answer', as "
                 "in --reward FILE.py:FUNCTION."
             )
+        if examples is not None:
+            show_examples(rows, self.read(examples, wb.load_prompts))
         return rows
 
     def _with_flags(self, message: object) -> str:
@@ -127,6 +132,21 @@ class Backend:
             if isinstance(options := json.loads(self.engine_options), dict):
                 return options
         raise ValueError(f"--engine-options must be a JSON object, not {self.engine_options!r}.")
+
+
+def show_examples(rows: list[dict[str, Any]], examples: list[dict[str, Any]]) -> None:
+    """Put each example's prompt and answer after every row's system message, as earlier turns."""
+    from workbench.tasks.answers import accepted
+
+    turns = []
+    for number, example in enumerate(examples, 1):
+        if example["answer"] in (None, []):
+            raise ValueError(f"Row {number} of --examples has no answer to show. Give it one.")
+        turns += [message for message in example["messages"] if message["role"] != "system"]
+        turns.append({"role": "assistant", "content": accepted(example["answer"])[0]})
+    for row in rows:
+        start = int(row["messages"][0]["role"] == "system")
+        row["messages"] = [*row["messages"][:start], *turns, *row["messages"][start:]]
 
 
 def at_least(least: int, **flags: int) -> None:

@@ -107,7 +107,8 @@ def _recorded(name: str, arguments: Sequence[str]) -> Mapping[str, Any]:
 
     def find(key: str, value: Any) -> Any:
         """A file that the run named, as seen from here."""
-        if key in ("data", "eval", "model", "teacher", "reward", "correct", "game") and value:
+        paths = ("data", "eval", "examples", "model", "teacher", "reward", "correct", "game")
+        if key in paths and value:
             file = value.rpartition(":")[0] if ".py:" in value else value
             for folder in (os.path.realpath(config.parent / each) for each in command["folders"]):
                 if Path(folder, file).exists():

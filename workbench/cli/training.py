@@ -104,6 +104,7 @@ def train(
     columns: Columns = Columns(),
     hardware: Hardware = Hardware(),
     sampling: Backend = Backend(),
+    examples: str | None = None,
 ) -> None:
     """Train a model with GRPO on your own prompts or game.
 
@@ -134,6 +135,8 @@ def train(
         max_turns: The most replies in one game.
         eval_games: Held-out seeds to play before and after, for a game with no DATA.
         game_timeout: Seconds to wait for each call of a game.
+        examples: A file like DATA with a few solved rows. They open every conversation, which
+            shows a small model the form of an answer.
     """
     from workbench._base.random_state import seed_globals
 
@@ -147,10 +150,12 @@ def train(
         raise ValueError("Give DATA, a file of prompts, or --game FILE.py:CLASS.")
     if correct and reward == "answer" and not game:
         raise ValueError("--reward answer already says what is right. Leave out --correct.")
+    if examples is not None and (game or input_mode == "text"):
+        raise ValueError("--examples are chat turns. Leave them out with --game or plain text.")
     sampling.check()
     added = None if game and reward == "answer" else reward
-    rows = None if data is None else columns.load(data, added, correct)
-    held_out: Any = None if eval is None else columns.load(eval, added, correct)
+    rows = None if data is None else columns.load(data, added, correct, examples=examples)
+    held_out: Any = None if eval is None else columns.load(eval, added, correct, examples=examples)
     out = claim(out, Path(data or "game").stem, resume)
     seed_globals(settings.seed)
     shape: dict[str, Any] = {"group_size": group_size, "prompts_per_batch": prompts}

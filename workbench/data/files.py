@@ -13,6 +13,7 @@ from typing import Any
 
 import chardet
 
+from workbench._base.progress import bars_as_text
 from workbench.data.tables import Reading, delimited_records, workbook_records
 
 Records = Iterator[tuple[str, Any]]
@@ -52,6 +53,7 @@ def read_records(
     return ((f"row {number}", record) for number, record in enumerate(source, 1))
 
 
+@bars_as_text()
 def _hub_dataset(source: str | os.PathLike[str], split: str | None, config: str | None) -> Any:
     path = Path(source).expanduser()
     hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
