@@ -68,11 +68,11 @@ def write_gym(name, folder):
     """The first two training rows are the solved examples."""
     task = generate(name)
     train, test = (
-        [{"question": row["messages"][0]["content"], "answer": row["answer"]} for row in rows]
+        [{"messages": row["messages"], "answer": row["answer"]} for row in rows]
         for rows in (task.train, task.held_out)
     )
-    tested = {folded(row["question"]) for row in test}
-    train = [row for row in train if folded(row["question"]) not in tested]
+    tested = {folded(row["messages"][0]["content"]) for row in test}
+    train = [row for row in train if folded(row["messages"][0]["content"]) not in tested]
     paths = [folder / f"{split}.jsonl" for split in SPLITS]
     for path, rows in zip(paths, (train[EXAMPLES:], test, train[:EXAMPLES]), strict=True):
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
