@@ -21,6 +21,8 @@ import workbench._native.tree
 tree = wb.SumTree(4)
 tree.update(torch.arange(4), torch.tensor([1.0, 2.0, 3.0, 4.0]))
 assert tree.total == 10
+from workbench import course
+assert "leave_one_out" in course.exercises()
 print(wb.__file__)
 """
 REWARD = "def reward(response, answer):\n    return len(response) / 10 + (answer in response)\n"

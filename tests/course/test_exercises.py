@@ -8,7 +8,9 @@ import jupytext
 import pytest
 import torch
 
+import workbench as wb
 from tests.course.answers import RIGHT, WRONG
+from tests.tiny import tiny_policy
 from workbench import course
 
 BLANK = "    return ..."
@@ -64,6 +66,14 @@ def test_another_right_answer_passes(name, body):
 def test_a_typical_mistake_gets_its_hint(name, hint):
     verdict = run(name, WRONG[name][hint])
     assert verdict.status == "wrong" and hint in verdict.text, verdict.text
+
+
+def test_the_aggregation_can_be_trained_with_as_its_lesson_says():
+    objective = wb.Objective(aggregation=course.exercises()["by_root"].solution)
+    variety = wb.Reward(lambda response: len(set(response)) + len(response.encode()) / 7)
+    env = wb.ChatEnv(["a", "b"], 4, 2).append_transform(variety)
+    run = wb.GRPOTrainer(tiny_policy(), env, objective=objective).train(1, progress=False)
+    assert run.metrics[0]["grad_norm"] > 0
 
 
 def test_a_wrong_answer_is_shown_beside_its_input_and_the_right_one():
