@@ -15,6 +15,7 @@ import random
 import shlex
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 from unittest import mock
@@ -137,7 +138,7 @@ def screen(options):
 def train(options):
     for name in options.names:
         data, held_out, examples = write(name, options)
-        label = f"train-{name}-{options.seed}"
+        label = f"train-{name}-{options.steps:03}-{options.seed}"
         command = ["train", data, "--eval", held_out, "--examples", examples]
         command += ["--steps", options.steps, "--max-new-tokens", options.max_new_tokens]
         template, system = wording(name)
@@ -261,8 +262,8 @@ def saved(options, pattern):
 
 
 def report(options):
-    print("| Task | Screening | Before | After | Gain | Best constant | Lead over it |")
-    print("|---|--:|--:|--:|---|---|---|")
+    print("| Task | Screening | Steps | Before | After | Gain | Best constant | Lead over it |")
+    print("|---|--:|--:|--:|--:|---|---|---|")
     notes = []
     for name in [*GYM, "banking77"]:
         screened = [f"{s['right']:.0%}, {s['spread']}" for s in saved(options, f"screen-{name}")]
@@ -272,11 +273,13 @@ def report(options):
             answer, hits = best_constant([{"answer": answer} for answer in run["answers"]])
             before, after = run["before"], run["after"]
             print(
-                f"{start} {fmean(before):.1%} | {fmean(after):.1%} | {gain(after, before)} | "
-                f"{fmean(hits):.1%} (`{answer}`) | {gain(after, hits)} |"
+                f"{start} {len(run['metrics'])} | {fmean(before):.1%} | {fmean(after):.1%} | "
+                f"{gain(after, before)} | {fmean(hits):.1%} (`{answer}`) | "
+                f"{gain(after, hits)} |"
             )
             cut = fmean(row["truncated"] for row in run["metrics"])
             notes += [f"{name}, seed {run['seed']}: {run['seconds']:.0f} CPU s, {cut:.1%} cut off"]
+            notes[-1] += f"; common replies {Counter(run['replies_after']).most_common(4)}"
             if name in GYM:
                 task = generate(name)
                 own = [
@@ -288,7 +291,7 @@ def report(options):
                 ]
                 notes[-1] += f"; its own checker gives {fmean(own[0]):.1%} after, {gain(*own)}"
         if not runs:
-            print(start, "| | Not trained | | |")
+            print(start, "0 | | | | | |")
     print("", *notes, sep="\n")
     if saved(options, "race-trl-*"):
         draw(options)
