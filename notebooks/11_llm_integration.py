@@ -3,12 +3,14 @@
 #
 # You will build a whole GRPO system from its parts, with no trainer class: word problems in a
 # `ChatEnv`, two rewards that run at the same time, one model that samples and one that learns, a
-# collector, a replay buffer, advantages, the loss, and the weight sync that closes the loop. It
-# runs in about four minutes on two CPU cores. One line switches the sampling to vLLM, and one
-# switches the problems to the real GSM8K.
+# collector, a replay buffer, advantages, the loss, and the weight sync that closes the loop. You
+# will test the model on held-out problems before and after. It runs in about four minutes on two
+# CPU cores. The settings below switch the sampling to vLLM, and the problems to the real GSM8K.
 
 # %%
 import os
+import random
+from collections import Counter
 
 import matplotlib.pyplot as plt
 import torch
@@ -16,47 +18,68 @@ import torch
 import workbench as wb
 
 BACKEND = os.environ.get("WORKBENCH_BACKEND", "transformers")  # Or "vllm".
-USE_GSM8K = False  # True downloads it. It needs a larger model, and a GPU.
+SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Less of everything, for a quick check.
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
+LORA = None  # A rank, such as 16, trains only adapters, so that a larger model fits.
+GSM8K = None  # The training and the test set. The last section shows how to name them.
+STEPS = 2 if SHORT else 18
+HELD_OUT = 6 if SHORT else 120
 
 # %% [markdown]
 # ## Problems
 #
-# A GSM8K row has a question, and a worked answer that ends in `#### number`. These are written in
-# that form, and are easy enough that a model with 135 million weights sometimes gets one right.
-# It has to: RL can only strengthen what the model already does now and then.
+# A GSM8K row has a question, and a worked answer that ends in `#### number`. The problems below
+# have that form, and are easy enough that a model with 135 million weights sometimes gets one
+# right. It has to, because RL can only strengthen what the model already does now and then.
+#
+# Some problems are *held out*: training never sees them, so they can show whether the model has
+# learned more than its training answers. Here they are the same six stories with other numbers.
 
 # %%
-PROBLEMS = [
-    ("Mia has 7 stamps and buys 5 more. How many stamps has she now?", "7 + 5", 12),
-    ("A box holds 6 eggs. How many eggs are in 3 boxes?", "6 * 3", 18),
-    ("Leo has 15 marbles and loses 4. How many are left?", "15 - 4", 11),
-    ("There are 9 red cars and 8 blue cars. How many cars are there?", "9 + 8", 17),
-    ("A ticket costs $5. How much do 4 tickets cost?", "5 * 4", 20),
-    ("A baker has 20 rolls and sells 6. How many are left?", "20 - 6", 14),
-    ("Ana reads 10 pages, then 13 more. How many pages does she read?", "10 + 13", 23),
-    ("12 sweets are shared by 2 friends. How many does each get?", "12 / 2", 6),
-    ("A bus has 18 riders, and 8 get off. How many stay on?", "18 - 8", 10),
-    ("A spider has 8 legs. How many legs do 2 spiders have?", "8 * 2", 16),
-    ("Sam picks 11 pears and Jo picks 4. How many do they pick in all?", "11 + 4", 15),
-    ("A rope is 9 m long, and 2 m are cut off. How long is it now?", "9 - 2", 7),
+STORIES = [  # Each story with its working, for the numbers a and b.
+    ("Mia has {a} stamps and buys {b} more. How many stamps has she now?", "{a} + {b}", "sum"),
+    ("There are {a} red cars and {b} blue cars. How many cars are there?", "{a} + {b}", "sum"),
+    ("Leo has {sum} marbles and loses {b}. How many are left?", "{sum} - {b}", "a"),
+    ("A box holds {a} eggs. How many eggs are in {b} boxes?", "{a} * {b}", "product"),
+    ("A ticket costs ${a}. How much do {b} tickets cost?", "{a} * {b}", "product"),
+    ("{product} sweets are shared by {b} friends. How many does each get?", "{product} / {b}", "a"),
 ]
-rows = [{"question": text, "answer": f"{work} = {n}\n#### {n}"} for text, work, n in PROBLEMS]
-task = wb.gsm8k() if USE_GSM8K else wb.gsm8k(rows)
+
+
+def problem(story, a, b):
+    question, working, result = story
+    numbers = {"a": a, "b": b, "sum": a + b, "product": a * b}
+    answer = f"{working.format(**numbers)} = {numbers[result]}\n#### {numbers[result]}"
+    return {"question": question.format(**numbers), "answer": answer}
+
+
+rows = [problem(story, a, b) for story in STORIES for a in range(4, 16) for b in range(2, 10)]
+random.Random(0).shuffle(rows)
+
+task = wb.gsm8k(*GSM8K) if GSM8K else wb.gsm8k(train=rows[:288], held_out=rows[288:])
+held_out = task.held_out[:HELD_OUT]
+task
 
 # %% [markdown]
 # `wb.gsm8k` has put the gold number in `answer`, and added a system message that asks for a
-# `<think>` block and an `<answer>` block. So small a model needs to see that form once as well.
+# `<think>` block and an `<answer>` block. So small a model also needs to see that form, so each
+# prompt gets a worked example. GSM8K's problems take several steps, and get a second example.
 
 # %%
-EXAMPLE = [
+example = [
     {"role": "user", "content": "Tom has 3 apples and finds 2 more. How many apples has he now?"},
     {"role": "assistant", "content": "<think>3 + 2 = 5</think><answer>5</answer>"},
 ]
-for row in task.train:
-    row["messages"][1:1] = EXAMPLE
+if GSM8K:
+    question = "Ada buys 4 pens at $3 each and a book for $6. What change does she get from $20?"
+    thought = "The pens cost 4 * 3 = 12. She spends 12 + 6 = 18. Her change is 20 - 18 = 2."
+    example += [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": f"<think>{thought}</think><answer>2</answer>"},
+    ]
+for row in task.train + held_out:
+    row["messages"][1:1] = example
 task.train[0]
 
 # %% [markdown]
@@ -67,11 +90,14 @@ task.train[0]
 # read and write the same keys, and nothing below this cell knows which one samples.
 
 # %%
-settings = dict(temperature=0.8, max_new_tokens=256 if USE_GSM8K else 32, seed=0)
-Wrapper = {"transformers": wb.TransformersWrapper, "vllm": wb.vLLMWrapper}[BACKEND]
+settings = dict(temperature=0.8, max_new_tokens=96 if GSM8K else 32, seed=0)
 
-inference_model = Wrapper.from_pretrained(MODEL, **settings)
-training_model = wb.TransformersWrapper.from_pretrained(MODEL, **settings)
+if BACKEND == "vllm":  # It needs no adapters, because a sync merges them into its weights.
+    inference_model = wb.vLLMWrapper.from_pretrained(MODEL, **settings)
+else:
+    assert BACKEND == "transformers", f"BACKEND is 'transformers' or 'vllm', not {BACKEND!r}."
+    inference_model = wb.TransformersWrapper.from_pretrained(MODEL, lora=LORA, **settings)
+training_model = wb.TransformersWrapper.from_pretrained(MODEL, lora=LORA, **settings)
 inference_model.sync(training_model)
 inference_model
 
@@ -90,6 +116,16 @@ env = wb.ChatEnv(task.train, group_size=8, prompts_per_batch=2, seed=0)
 env = env.append_transform(wb.ShapedCorrectnessReward())
 env = env.append_transform(wb.KLRewardTransform(training_model.reference(), coef=0.01))
 env.concurrent = True
+
+# %% [markdown]
+# ## Before training
+#
+# `wb.evaluate` asks each held-out problem once, taking the likeliest token each time. Only the
+# right number counts. The interval says how far the accuracy could move with other such problems.
+
+# %%
+before = wb.evaluate(inference_model, env, held_out)
+before
 
 # %% [markdown]
 # ## Collector and replay buffer
@@ -129,7 +165,8 @@ wb.show(batch, color="advantage", max_episodes=4)
 
 # %%
 loss = wb.GRPOLoss(training_model, importance_cap=2.0)
-optimizer = torch.optim.AdamW(training_model.parameters(), lr=5e-6, weight_decay=0, fused=True)
+lr = 1e-4 if LORA else 5e-6
+optimizer = torch.optim.AdamW(training_model.parameters(), lr, weight_decay=0, fused=True)
 
 
 def update(batch):
@@ -176,7 +213,7 @@ assert synced < stale and inference_model.version == 1
 
 # %%
 log = [first["rewards"]]
-for _ in range(1 if SHORT else 17):
+for _ in range(STEPS - 1):
     episodes = collector.collect()
     assert (episodes["policy_version"] == training_model.version).all()
 
@@ -203,17 +240,56 @@ right.set(title="KL from the first model, nats a reply", xlabel="step")
 plt.show()
 
 # %% [markdown]
-# Each printed figure is one pass through the twelve problems. The form is learned first, and right
-# answers follow more slowly. A single step has only two problems, so its mean depends mostly on
-# which two. These are the problems that it trains on: to know whether it has learned to solve
-# others, evaluate on held-out ones.
+# Each printed figure is the mean of six steps. A single step has only two problems, so its mean
+# depends mostly on which two they are.
 
 # %%
 wb.show(episodes, max_episodes=4)
 
 # %% [markdown]
+# ## After training
+#
+# Ask the same held-out problems again. `compare` pairs the two replies to each problem, which
+# shows a small change more surely than the two separate intervals do. The gain is established only
+# if its own interval leaves out zero.
+
+# %%
+after = wb.evaluate(inference_model, env, held_out)
+gain = after.compare(before)
+
+print("Before:", before)
+print("After: ", after)
+print("Gain:  ", gain)
+print("The interval", "includes zero." if gain.low <= 0 <= gain.high else "leaves out zero.")
+
+# %% [markdown]
+# Accuracy can also rise with no gain in skill. The model may only have learned to finish its reply
+# in the right form, or to give a common answer. So check both.
+
+# %%
+for name, result in {"Before": before, "After": after}.items():
+    finished = sum("</answer>" in reply for (reply,) in result.replies)
+    print(f"{name}, {finished} of {len(held_out)} replies close their answer block.")
+
+((commonest, count),) = Counter(row["answer"] for row in held_out).most_common(1)
+print(f"Always answering {commonest} would score {count / len(held_out):.1%}.")
+
+# %% [markdown]
 # `wb.GRPOTrainer(training_model, env, sampler=inference_model)` is this loop, with evaluation,
 # checkpoints and a run folder around it.
+#
+# ## The real GSM8K
+#
+# Change these settings at the top, and run the notebook again. It then needs `pip install peft
+# datasets`. `GSM8K` also takes the paths of two files, such as `("train.jsonl", "test.jsonl")`.
+#
+# ```python
+# MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# LORA = 16
+# GSM8K = ("openai/gsm8k:main@train", "openai/gsm8k:main@test")
+# ```
+#
+# *Results* in the manual (`docs/results.md`) reports such a run on a CPU, with its cost.
 #
 # ## Things to try
 #
@@ -222,5 +298,4 @@ wb.show(episodes, max_episodes=4)
 # - Take the sync out of the loop. Which line notices?
 # - Set `max_age=1`, so that each batch is trained on twice. Watch `clipped` in the report.
 # - Raise `coef` to 0.5. What happens to the KL, and to the form?
-# - With a GPU, set `USE_GSM8K = True`, choose a larger `MODEL`, and measure it before and after
-#   with `wb.evaluate(inference_model, env, task.held_out)`. Give those rows the example too.
+# - Give `held_out` a story that is not in `STORIES`. Does what the model learned carry over?
