@@ -7,6 +7,12 @@
 # will test the model on held-out problems before and after. It runs in about four minutes on two
 # CPU cores. The settings below switch the sampling to vLLM, and the problems to the real GSM8K.
 
+# %% [markdown]
+# > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
+# > `URL`, run `%pip install "workbench[lab,gym] @ git+URL"`. Or upload a clone or a wheel, and
+# > run `%pip install "./PATH[lab,gym]"`. Then restart the kernel. Do not install it by its name
+# > alone: on PyPI, that name belongs to another project.
+
 # %%
 import os
 import random
@@ -97,7 +103,11 @@ if BACKEND == "vllm":  # It needs no adapters, because a sync merges them into i
 else:
     assert BACKEND == "transformers", f"BACKEND is 'transformers' or 'vllm', not {BACKEND!r}."
     inference_model = wb.TransformersWrapper.from_pretrained(MODEL, lora=LORA, **settings)
-training_model = wb.TransformersWrapper.from_pretrained(MODEL, lora=LORA, **settings)
+
+# GSM8K's replies are longer, so each layer is recomputed in the backward pass to save memory.
+training_model = wb.TransformersWrapper.from_pretrained(
+    MODEL, lora=LORA, gradient_checkpointing=bool(GSM8K), **settings
+)
 inference_model.sync(training_model)
 inference_model
 
@@ -150,11 +160,18 @@ env.graph
 # %% [markdown]
 # ## One update, piece by piece
 #
-# Draw the groups, and compare each reward with the others in its group.
+# Draw the groups, and subtract from each reward the mean of its group. GRPO usually divides by the
+# group's spread as well. That would mislead here: where all eight replies are wrong and in good
+# form, only the tiny KL term tells them apart, and it would count as much as a right answer.
+
 
 # %%
+def advantages(batch):
+    return wb.group_advantages(batch["reward"], wb.advantages.mean_only, group=batch["group"])
+
+
 batch = buffer.sample()
-batch["advantage"] = wb.group_advantages(batch["reward"], group=batch["group"])
+batch["advantage"] = advantages(batch)
 wb.show(batch, color="advantage", max_episodes=4)
 
 # %% [markdown]
@@ -218,7 +235,7 @@ for _ in range(STEPS - 1):
     assert (episodes["policy_version"] == training_model.version).all()
 
     batch = buffer.sample()
-    batch["advantage"] = wb.group_advantages(batch["reward"], group=batch["group"])
+    batch["advantage"] = advantages(batch)
     report = update(batch)
     inference_model.sync(training_model)
 
@@ -287,6 +304,7 @@ print(f"Always answering {commonest} would score {count / len(held_out):.1%}.")
 # MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # LORA = 16
 # GSM8K = ("openai/gsm8k:main@train", "openai/gsm8k:main@test")
+# STEPS = 12
 # ```
 #
 # *Results* in the manual (`docs/results.md`) reports such a run on a CPU, with its cost.
