@@ -4,8 +4,8 @@
 # You will build a whole GRPO system from its parts, with no trainer class: word problems in a
 # `ChatEnv`, two rewards that run at the same time, one model that samples and one that learns, a
 # collector, a replay buffer, advantages, the loss, and the weight sync that closes the loop. You
-# will test the model on held-out problems before and after. It runs in about four minutes on two
-# CPU cores. The settings below switch the sampling to vLLM, and the problems to the real GSM8K.
+# will test the model on held-out problems before and after. It takes about 4 minutes to run on two
+# cores. The settings below switch the sampling to vLLM, and the problems to the real GSM8K.
 
 # %% [markdown]
 # > **Opened on its own, as on Colab?** Install the package first. With its repository's address as
@@ -22,6 +22,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import workbench as wb
+from workbench import course
 
 BACKEND = os.environ.get("WORKBENCH_BACKEND", "transformers")  # Or "vllm".
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Less of everything, for a quick check.
@@ -31,6 +32,7 @@ LORA = None  # A rank, such as 16, trains only adapters, so that a larger model 
 GSM8K = None  # The training and the test set. The last section shows how to name them.
 STEPS = 2 if SHORT else 18
 HELD_OUT = 6 if SHORT else 120
+course.style_plots()
 
 # %% [markdown]
 # ## Problems

@@ -12,7 +12,6 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 NAMES = sorted({path.stem for path in FOLDER.iterdir() if path.suffix in (".py", ".ipynb")})
 INDEX = (FOLDER / "README.rst").read_text("utf-8")
 CORE = re.findall(r":doc:`(\w+)`", INDEX.partition("Electives")[0])
-AWAITED = ["11_llm_integration"]
 
 
 def cells_of(name):
@@ -45,7 +44,7 @@ def test_the_index_lists_a_notebook_once(name):
     assert INDEX.count(f":doc:`{name}`") == 1
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in AWAITED])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_notebook_opens_with_the_time_that_the_index_gives(name):
     (row,) = (line for line in INDEX.splitlines() if line.startswith(f":doc:`{name}`"))
     time, cores = re.split(" {2,}", row)[2:]
@@ -69,7 +68,7 @@ def test_a_core_notebook_ends_in_exercises_and_names_the_next(name):
         assert f"notebook {int(following[:2])}, *{title}*" in last
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in AWAITED])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_notebook_says_how_to_install_before_it_imports(name):
     _, advice, *others = cells_of(name)
     commands = re.findall(r'pip install "?([^"`]+)', "\n".join([advice, *others]))
@@ -83,7 +82,7 @@ def test_a_notebook_says_how_to_install_before_it_imports(name):
         assert ("ray" in extras) == ("start_ray" in "".join(others))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in AWAITED])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_notebook_that_plots_takes_the_style_for_both_themes(name):
     source = "\n".join(cells_of(name))
     assert ("pyplot" in source) == ("course.style_plots()" in source)

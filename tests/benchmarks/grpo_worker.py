@@ -44,6 +44,7 @@ def workbench_steps(work, job, conversations, path="auto"):
         device="cpu",
         max_new_tokens=job["new_tokens"],
         path=path,
+        autocast=torch.bfloat16 if job["bf16"] else None,
         inline_tools=bool(options),
     )
 
@@ -60,7 +61,7 @@ def workbench_steps(work, job, conversations, path="auto"):
         computed = policy.tokens_computed
         if work == "step":
             row = trainer.step()
-            assert row["no_spread"] == 0 and row["logprob_gap"] < 1e-3
+            assert row["no_spread"] == 0 and (job["bf16"] or row["logprob_gap"] < 1e-3)
             kept = {k: v for k, v in row.items() if k.startswith(("seconds/", "response_tokens"))}
         else:
             masks = wb.episodes(env.rollout(policy=policy))["masks", "full"]
@@ -142,7 +143,7 @@ def run_trl(job, conversations, report):
         settings = GRPOConfig(
             folder,
             use_cpu=True,
-            bf16=False,
+            bf16=bool(job["bf16"]),
             gradient_checkpointing=False,
             model_init_kwargs={"dtype": torch.float32},
             per_device_train_batch_size=job["micro_batch"],
@@ -167,7 +168,7 @@ def peak_mb():
 
 
 def main(side, work, name, *overrides):
-    job = dict(JOBS[name], name=name, model=MODEL)
+    job = dict(JOBS[name], name=name, model=MODEL, bf16=0)
     for key, value in (override.split("=") for override in overrides):
         job[key] = int(value) if value.isdigit() else value
     conversations = json.loads(sys.stdin.readline())

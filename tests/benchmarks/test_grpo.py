@@ -65,6 +65,16 @@ def test_step(benchmark, malloc, job, side):
     measure(benchmark, side, "step", job, *sizes, env=TUNED if malloc == "tuned" else {})
 
 
+@pytest.mark.parametrize(("job", "side"), [(job, side) for job in SIDES for side in SIDES[job]])
+def test_bfloat16(benchmark, job, side):
+    """Both sides keep float32 weights, and compute under autocast."""
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("This CPU has no AVX-512 instructions for bfloat16.")
+    benchmark.group = f"step, {job} job, bfloat16"
+    side, _, size = side.partition("_")
+    measure(benchmark, side, "step", job, "bf16=1", *([f"micro_batch={size}"] if size else []))
+
+
 @pytest.mark.parametrize("side", ["workbench", "padded"])
 def test_many_turns(benchmark, side):
     benchmark.group = "step, 4 turns with tools"
