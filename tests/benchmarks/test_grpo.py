@@ -10,9 +10,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.benchmarks.grpo_worker import JOBS, MODEL, coin
-from workbench.wrappers import head, kernels
-from workbench.wrappers.tree import fused, shortcuts, whole_layer
+from workbench.wrappers import kernels
 
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 ROUNDS = int(os.environ.get("ROUNDS", 2))
@@ -129,44 +127,6 @@ def test_floor_of_a_matmul(benchmark, side):
 def test_floor_of_memory(benchmark, work):
     benchmark.group = "reading 1 GB, or reading and writing it"
     benchmark.pedantic(getattr(torch.ones(250_000_000), work), rounds=10)
-
-
-LEVERS = {
-    "nothing": None,
-    "the large matmul": (kernels, "WINS_WHEN_LARGE", False),
-    "fused layers": (fused, "serves", lambda _: False),
-    "whole layers in decoding": (whole_layer, "use", lambda *_: None),
-    "reading activations back": (shortcuts.Tape, "replay", lambda *_, **__: (None, True)),
-    "keeping logits": (head, "KEPT", 0),
-}
-
-
-@pytest.fixture(scope="module", params=["short", "long"])
-def same_step(request):
-    """Takes one step again and again, with the same prompts and replies."""
-    job = JOBS[request.param]
-    policy = wb.TransformersWrapper.from_pretrained(MODEL, max_new_tokens=job["new_tokens"], seed=0)
-    prompts = conversations(request.param)[: job["prompts"]]
-    env = wb.ChatEnv(prompts, job["group"], job["prompts"], shuffle=False)
-    trainer = wb.GRPOTrainer(policy, env.append_transform(wb.Reward(coin)), lr=1e-12)
-
-    def step():
-        policy.generator.manual_seed(0)
-        trainer.step()
-
-    with policy.reusing_activations():
-        step()
-        step()
-        yield request.param, step
-
-
-@pytest.mark.parametrize("lever", LEVERS)
-def test_without(benchmark, same_step, lever, monkeypatch):
-    job, step = same_step
-    benchmark.group = f"step, {job} job, without one lever"
-    if LEVERS[lever]:
-        monkeypatch.setattr(*LEVERS[lever])
-    benchmark.pedantic(step, rounds=5 if job == "short" else ROUNDS)
 
 
 @pytest.mark.parametrize("side", ["workbench", "generate", "vllm"])
