@@ -140,7 +140,7 @@ def train(options):
         data, held_out, examples = write(name, options)
         label = f"train-{name}-{options.steps:03}-{options.seed}"
         command = ["train", data, "--eval", held_out, "--examples", examples]
-        command += ["--steps", options.steps, "--max-new-tokens", options.max_new_tokens]
+        command += ["--steps", options.steps]
         template, system = wording(name)
         command += ["--prompt-template", template, "--system", system] * bool(template)
         command += ["--seed", options.seed] * bool(options.seed)
@@ -329,7 +329,6 @@ def main():
     parser.add_argument("--picture", default="docs/images/outside-trl.png")
     parser.add_argument("--banking77", type=Path)
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--max-new-tokens", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     commands[options.command](options)
