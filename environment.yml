@@ -28,7 +28,7 @@ dependencies:
   - safetensors>=0.6
   - tqdm>=4.66
   - tyro>=1.0
-  # To run the notebooks, but for the last, which needs Ray: pip install ".[ray]".
+  # To run the notebooks, but for "Scaling out", which needs Ray: pip install ".[ray]".
   - gymnasium>=1.1
   - ipywidgets>=8.1
   - jupyterlab>=4.2

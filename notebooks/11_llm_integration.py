@@ -87,7 +87,7 @@ if GSM8K:
         {"role": "assistant", "content": f"<think>{thought}</think><answer>2</answer>"},
     ]
 for row in task.train + held_out:
-    row["messages"][1:1] = example
+    row["messages"][1:-1] = example
 task.train[0]
 
 # %% [markdown]
@@ -255,7 +255,7 @@ for name in ("correct", "think_block", "answer_block"):
 left.set(title="Share of replies that earn each term", xlabel="step", ylim=(0, 1.05))
 left.legend()
 right.plot(steps, terms["kl"].mean(1), color="gray")
-right.set(title="KL from the first model, nats a reply", xlabel="step")
+right.set(title="KL from the first model, nats per reply", xlabel="step")
 plt.show()
 
 # %% [markdown]

@@ -141,6 +141,7 @@ def train(options):
         label = f"train-{name}-{options.steps:03}-{options.seed}"
         command = ["train", data, "--eval", held_out, "--examples", examples]
         command += ["--steps", options.steps]
+        command += ["--max-new-tokens", options.max_new_tokens] * bool(options.max_new_tokens)
         template, system = wording(name)
         command += ["--prompt-template", template, "--system", system] * bool(template)
         command += ["--seed", options.seed] * bool(options.seed)
@@ -329,6 +330,7 @@ def main():
     parser.add_argument("--picture", default="docs/images/outside-trl.png")
     parser.add_argument("--banking77", type=Path)
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--max-new-tokens", type=int)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     commands[options.command](options)

@@ -11,6 +11,7 @@ from tests.tiny import tiny_model, tiny_tokenizer
 from workbench.chat.interfaces import Sample
 from workbench.cli.main import main
 from workbench.cli.report import report
+from workbench.tasks.correct import best_constant
 
 SMALL = ["--model", "model", "--prompts", "4", "--group-size", "2", "--steps", "1", "--out", "run"]
 PASSAGE = "we add them all " * 5
@@ -141,6 +142,21 @@ def test_examples_open_each_prompt_in_training_resuming_and_evaluation(monkeypat
         monkeypatch.chdir(folder)
         assert not main(command)
         assert seen == expected | {rendered("S", "So-so")}
+    assert not main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "shipped")])
+    assert "with solved examples" in (tmp_path / "shipped" / "README.md").read_text()
+
+
+def test_evaluation_refuses_examples_that_give_its_answers_away(capsys):
+    Path("shown.jsonl").write_text(json.dumps({"prompt": "  DULL", "answer": "negative"}))
+    Path("held.jsonl").write_text(json.dumps({"prompt": "Dull", "answer": "bad", "system": "S"}))
+    assert main(["eval", "held.jsonl", "--model", "model", "--examples", "shown.jsonl"]) == 1
+    assert "1 of the --examples are also in held.jsonl, as is 'dull'" in capsys.readouterr().err
+
+
+def test_the_best_constant_is_paid_for_every_way_of_writing_it():
+    rows = [{"answer": answer} for answer in ("7", "5", "5.0", "$5", "7", None)]
+    assert best_constant(rows) == ("5", [False, True, True, True, False, False])
+    assert best_constant(rows[-1:]) is None
 
 
 @pytest.mark.parametrize(
@@ -148,6 +164,7 @@ def test_examples_open_each_prompt_in_training_resuming_and_evaluation(monkeypat
     [
         (["--examples", "open.jsonl"], "Row 1 of --examples has no answer"),
         (["--examples", "reviews.csv", "--input-mode", "text"], "--examples are chat turns"),
+        (["--examples", "essays.jsonl", "--eval", "essays.jsonl"], "of the --examples are also in"),
     ],
 )
 def test_examples_that_cannot_be_shown_are_refused(capsys, flags, error):

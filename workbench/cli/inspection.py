@@ -121,7 +121,9 @@ def evaluate(
         examples: Solved rows that open every conversation, as in `workbench train`.
     """
     at_least(1, samples=samples, max_new_tokens=max_new_tokens)
-    rows = columns.load(data, reward, examples=examples)
+    if examples is not None and input_mode == "text":
+        raise ValueError("--examples are chat turns. Leave them out with plain text.")
+    rows = columns.load(data, reward, examples=examples, held_out=True)
     env = wb.ChatEnv(columns.load(train, examples=examples) if train else rows, system=system)
     rewarded = append_rewards(env, reward)
     names = [model, baseline] if baseline else [model]

@@ -47,7 +47,7 @@ class Columns:
         return rows
 
     def load(
-        self, source: str, *checks: str | None, examples: str | None = None
+        self, source: str, *checks: str | None, examples: str | None = None, held_out: bool = False
     ) -> list[dict[str, Any]]:
         """The source's rows, each of which opens with the solved rows of ``examples``."""
         rows = self.read(source, wb.load_prompts)
@@ -58,7 +58,14 @@ class Columns:
                 "in --reward FILE.py:FUNCTION."
             )
         if examples is not None:
-            show_examples(rows, self.read(examples, wb.load_prompts))
+            solved = self.read(examples, wb.load_prompts)
+            if held_out and (shown := {*map(_question, solved)} & {*map(_question, rows)}):
+                raise ValueError(
+                    f"{len(shown)} of the --examples are also in {source}, as is "
+                    f"{min(shown)!r:.80}, so the model would be shown answers that it is tested "
+                    "on. Take the examples from the training data."
+                )
+            show_examples(rows, solved)
         return rows
 
     def _with_flags(self, message: object) -> str:
@@ -132,6 +139,12 @@ class Backend:
             if isinstance(options := json.loads(self.engine_options), dict):
                 return options
         raise ValueError(f"--engine-options must be a JSON object, not {self.engine_options!r}.")
+
+
+def _question(row: dict[str, Any]) -> str:
+    """What a row asks, whatever its system message, letter case and spacing."""
+    said = (str(turn.get("content")) for turn in row["messages"] if turn["role"] != "system")
+    return " ".join(" ".join(said).casefold().split())
 
 
 def show_examples(rows: list[dict[str, Any]], examples: list[dict[str, Any]]) -> None:

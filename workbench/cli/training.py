@@ -155,7 +155,9 @@ def train(
     sampling.check()
     added = None if game and reward == "answer" else reward
     rows = None if data is None else columns.load(data, added, correct, examples=examples)
-    held_out: Any = None if eval is None else columns.load(eval, added, correct, examples=examples)
+    held_out: Any = None
+    if eval is not None:
+        held_out = columns.load(eval, added, correct, examples=examples, held_out=True)
     out = claim(out, Path(data or "game").stem, resume)
     seed_globals(settings.seed)
     shape: dict[str, Any] = {"group_size": group_size, "prompts_per_batch": prompts}

@@ -83,6 +83,11 @@ def make(run: Run, config: Mapping[str, Any], exported: Exported) -> ModelCard:
     notes = list(exported.notes)
     if config.get("details", {}).get("inline_tools"):
         notes.append("It was trained with tools, calls and results written as ordinary messages.")
+    if flags.get("examples"):
+        notes.append(
+            "It was trained and tested with solved examples as the first turns of each "
+            "conversation. The code below leaves them out, so add them after the system message."
+        )
     metadata = ModelCardData(
         base_model=base if _is_on_hub(base) else None,
         library_name="transformers",

@@ -29,13 +29,14 @@ def golds_of(row: Mapping[str, Any]) -> list[str]:
 
 
 def best_constant(rows: _Rows) -> tuple[str, list[bool]] | None:
-    """The answer that the most rows accept, and whether each row does. None if none has one."""
-    accepted = [{gold.casefold(): gold for gold in golds_of(row) if gold} for row in rows]
-    if not (counts := Counter(key for golds in accepted for key in golds)):
-        return None
-    best = counts.most_common(1)[0][0]
-    hits = [best in golds for golds in accepted]
-    return accepted[hits.index(True)][best], hits
+    """The common answer that the checker pays most often, and where. None if no row has one."""
+    golds = [*filter(None, _all_golds(rows))]
+    check = AnswerCheck(_labels_among(golds))
+    tried = (
+        (gold, [bool(check(gold, row.get("answer"))) for row in rows])
+        for gold, _ in Counter(golds).most_common(10)
+    )
+    return max(tried, key=lambda found: sum(found[1]), default=None)
 
 
 def _labels_among(golds: Sequence[str]) -> set[str]:
