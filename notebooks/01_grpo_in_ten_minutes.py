@@ -24,11 +24,12 @@ SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick che
 # %% [markdown]
 # ## A model and a task
 #
-# The *policy* is a model with 135 million weights. It is poor at comparing numbers.
+# The *policy* is a model with 135 million weights. It is poor at comparing numbers. We ask for
+# float32, because a GPU would otherwise compute in 16 bits, which round our small updates away.
 
 # %%
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=6, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_new_tokens=6, seed=0
 )
 task = wb.largest_number(held_out=128)
 task.train[0]
@@ -122,10 +123,7 @@ library = wb.GRPOLoss(policy)(batch).cpu()
 weight = policy.model.model.norm.weight
 (mine,), (theirs,) = torch.autograd.grad(by_hand, weight), torch.autograd.grad(library, weight)
 torch.testing.assert_close(by_hand, library)
-if policy.autocast:  # A GPU computes in 16 bits, which round each of the two in its own way.
-    assert (mine - theirs).norm() <= 0.05 * theirs.norm()
-else:
-    torch.testing.assert_close(mine, theirs)
+torch.testing.assert_close(mine, theirs)
 assert mine.norm() > 0
 del now, losses, ratio, new, by_hand, library  # They hold the graph, and its memory.
 
@@ -166,7 +164,7 @@ wb.learning_curve(run)
 
 # %%
 gap = max(step["logprob_gap"] for step in run.metrics)
-assert gap < 1e-3 or policy.autocast
+assert gap < 1e-3
 print(f"largest gap: {gap:.1e}")
 run.diagnose()
 

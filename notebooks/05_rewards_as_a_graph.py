@@ -38,7 +38,7 @@ course.style_plots()
 
 # %%
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=20, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_new_tokens=20, seed=0
 )
 topics = ["plot", "acting", "music", "ending", "dialogue", "villain"]
 rows = [

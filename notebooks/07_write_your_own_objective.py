@@ -89,7 +89,7 @@ torch.testing.assert_close(push(wb.surrogates.clip, torch.ones(1)), torch.ones(1
 
 # %%
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=6
+    "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_new_tokens=6
 )
 untrained, task = policy.reference(), wb.largest_number()
 

@@ -20,7 +20,9 @@ from workbench import course
 
 SHORT = os.environ.get("WORKBENCH_SHORT") == "1"  # Fewer steps, for a quick check.
 
-policy = wb.TransformersWrapper.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+policy = wb.TransformersWrapper.from_pretrained(
+    "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"
+)
 untrained = policy.reference()
 
 
@@ -169,7 +171,7 @@ wb.compare({"hasty": [collapsed], "steady": [steady]})
 
 # %%
 for run in (hacked, honest, collapsed, steady):
-    assert max(step["logprob_gap"] for step in run.metrics) < 1e-3 or policy.autocast
+    assert max(step["logprob_gap"] for step in run.metrics) < 1e-3
     print(run, [fault.name for fault in run.diagnose()])
 
 # %% [markdown]

@@ -43,7 +43,7 @@ def make_env():
 
 
 def make_sampler():
-    return wb.TransformersWrapper.from_pretrained(MODEL)  # Or wb.vLLMWrapper.
+    return wb.TransformersWrapper.from_pretrained(MODEL, dtype="float32")  # Or wb.vLLMWrapper.
 
 
 # %% [markdown]
@@ -53,7 +53,7 @@ def make_sampler():
 # %%
 wb.start_ray()
 workers = wb.RolloutWorkers(make_env, make_sampler, count=1)
-policy = wb.TransformersWrapper.from_pretrained(MODEL, max_new_tokens=6)
+policy = wb.TransformersWrapper.from_pretrained(MODEL, dtype="float32", max_new_tokens=6)
 torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # Leave the worker a core.
 
 # %% [markdown]

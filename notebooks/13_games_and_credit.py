@@ -78,7 +78,7 @@ game.reset(seed=4)
 
 # %%
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=1, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_new_tokens=1, seed=0
 )
 env = wb.GameEnv(Guess, group_size=4, prompts_per_batch=7)
 batch = wb.episodes(env.rollout(policy=policy))

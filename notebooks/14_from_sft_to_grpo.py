@@ -54,7 +54,7 @@ train[0]
 # %%
 truth = wb.ChatEnv(to_practise).append_transform(wb.Reward(task.correct))
 policy = wb.TransformersWrapper.from_pretrained(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", max_new_tokens=4, seed=0
+    "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_new_tokens=4, seed=0
 )
 scores = {"start": wb.evaluate(policy, truth, held_out)}
 print(scores["start"], scores["start"].replies[:3])
@@ -108,7 +108,7 @@ pairs[0]
 # model as it was. It samples nothing, and needs no second model to be trained.
 
 # %%
-policy = wb.TransformersWrapper.from_pretrained(folder.name, max_new_tokens=4)
+policy = wb.TransformersWrapper.from_pretrained(folder.name, dtype="float32", max_new_tokens=4)
 wb.DPOTrainer(policy, pairs, beta=0.5, lr=5e-6, warmup=2).train(DPO_STEPS, progress=False)
 scores["DPO"] = wb.evaluate(policy, truth, held_out)
 print(scores["DPO"])
@@ -168,7 +168,9 @@ env = wb.TransformedEnv(
     wb.Reward(task.correct, weight=0),
     wb.Reward(in_question, weight=0),
 )
-policy = wb.TransformersWrapper.from_pretrained(folder.name, max_new_tokens=4, seed=0)
+policy = wb.TransformersWrapper.from_pretrained(
+    folder.name, dtype="float32", max_new_tokens=4, seed=0
+)
 run = wb.GRPOTrainer(policy, env, lr=1e-5, warmup=2).train(GRPO_STEPS, progress=False)
 
 # %%

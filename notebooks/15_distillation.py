@@ -41,7 +41,7 @@ course.style_plots()
 # %%
 def untrained():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return wb.TransformersWrapper.from_pretrained(name, max_new_tokens=4, seed=0)
+    return wb.TransformersWrapper.from_pretrained(name, dtype="float32", max_new_tokens=4, seed=0)
 
 
 def questions(replies, weight):
@@ -118,8 +118,7 @@ student.max_new_tokens = 1
 one_token = wb.ChatEnv([row], group_size=1, prompts_per_batch=1).rollout(policy=student)
 student.max_new_tokens = 4
 loss = wb.DistillLoss(student, teacher)(one_token).item()
-tolerance = 1e-3 if student.autocast is None else 0.1  # A GPU rounds to 16 bits.
-assert abs(loss - by_hand) < tolerance * (1 + by_hand)
+assert abs(loss - by_hand) < 1e-3 * (1 + by_hand)
 print(f"by hand {by_hand:.4f}, DistillLoss {loss:.4f}")
 
 # %% [markdown]

@@ -199,12 +199,13 @@ def test_the_users_files_are_never_overwritten(base, tmp_path):
     assert [path.read_text() for path in out.glob(".*")] == ["mine"]
 
 
-def test_16_bits_halve_the_file_and_the_card_says_what_that_costs(base, tmp_path):
+def test_16_bits_halve_the_file_and_the_card_says_what_that_costs(base, tmp_path, caplog):
     run = train(policy := load(base), tmp_path / "run")
     out = wb.export(run, tmp_path / "out", dtype="bfloat16")
     assert {w.dtype for w in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
     said = float(re.search(r"within (\S+)", rendered(out).get_text())[1])
     assert 1e-4 < said < 0.3 and gap(out, policy) < 0.3
+    assert "bfloat16 rounds small updates away" in caplog.text
 
 
 def test_a_run_with_no_usable_model_is_refused(base, tmp_path):

@@ -81,7 +81,7 @@ class Hardware:
     device: str | None = None
     """By default CUDA, then MPS, then the CPU."""
     dtype: str | None = None
-    """By default float32 weights, with bfloat16 arithmetic on a GPU."""
+    """By default float32 weights, with bfloat16 arithmetic on a GPU, except in the demo."""
     token_budget: int | None = None
     """Tokens in one pass through the model. By default it is planned from the free memory."""
     gradient_checkpointing: bool = False

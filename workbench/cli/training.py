@@ -1,12 +1,13 @@
 """``workbench demo`` and ``workbench train``."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tyro.conf import Positional
 
 import workbench as wb
+from workbench._base import files
 from workbench.cli.options import (
     DEFAULT_MODEL,
     Backend,
@@ -71,6 +72,8 @@ def demo(
     own |= {"lr": lr} if lr is not None or lora else {}
     settings = Settings(**own, minibatches=minibatches, seed=seed)
     out = claim(out, "demo", resume)
+    if hardware.dtype is None and not lora and not _began_in_bfloat16(out):
+        hardware = replace(hardware, dtype="float32")  # bfloat16 would round the updates away.
     policy = hardware.load(DEFAULT_MODEL, max_new_tokens=tokens, lora=lora, seed=seed)
     options = {"out": out, "resume": resume, "eval_prompts": held_out, "credit": credit}
     _run(policy, env, objective, settings, steps, sampling, task == "largest", **options)
@@ -187,6 +190,11 @@ def train(
     options |= {"credit": credit, "branch": branch}
     checks_answers = not game and (correct or reward) == "answer"
     _run(policy, env, objective, settings, steps, sampling, checks_answers, **options)
+
+
+def _began_in_bfloat16(out: Path) -> bool:
+    config = out / "config.json"
+    return config.is_file() and files.read_json(config).get("precision") == "bfloat16"
 
 
 def _named(flag: str, name: str) -> Any:

@@ -81,6 +81,11 @@ def export(
                 f"Saved whole in {dtype}, the model of {folder} scores a text up to {gap:.2g} "
                 "differently, so nothing was exported. Use float32, or load that folder as it is."
             )
+        if dtype == torch.bfloat16:
+            logger.warning(
+                "bfloat16 rounds small updates away, and with them most of what a short run has "
+                f"learned. Evaluate {out}, or export in float32."
+            )
         exported = card.Exported(out.resolve().name, number, dtype, gap, model, tokenizer, notes)
         card.make(run, config, exported).save(draft / "README.md")
         del model, exported  # Windows cannot move a file that is mapped into memory.

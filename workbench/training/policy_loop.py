@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from workbench.distributed.ranks import on_first_rank
+from workbench.distributed.ranks import on_first_rank, whole
 from workbench.runs import folder, provenance
 from workbench.runs.run import Run
 from workbench.training.learner import Learner
@@ -153,6 +153,8 @@ class PolicyLoop(Loop):
                 f"The learning rate is 0 after decay_steps={last}, so steps {last + 1} to {steps} "
                 "change nothing. Start a new run with a larger decay_steps (--decay-steps)."
             )
+        if isinstance(steps, Real) and steps > len(self.run.metrics):
+            self._warn_of_rounding(steps * self.settings.minibatches * self.settings.passes)
         try:
             run = super().train(steps, progress)
         finally:
@@ -161,6 +163,23 @@ class PolicyLoop(Loop):
                 held.close()
         on_first_rank(self._warnings, run)  # The last evaluation may show a fault.
         return run
+
+    def _warn_of_rounding(self, updates: float) -> None:
+        """Weights that were published in bfloat16 round back to their start until they move far."""
+        engine = getattr(getattr(self, "sampler", None), "dtype", "")
+        matrices = [weight for weight in self.policy.parameters() if weight.dim() == 2]
+        if "bfloat16" not in f"{provenance.precision(self.policy)} {engine}" or not matrices:
+            return
+        sample = whole(matrices[len(matrices) // 2]).detach().flatten()[::61].float().cpu()
+        # Each update moves a weight by about the learning rate, in a mostly random direction.
+        moved, needed = self.lr * updates**0.5, float(sample.abs().median()) / 512
+        if moved < needed and sample.equal(sample.bfloat16().float()):
+            logger.warning(
+                f"bfloat16 will hide most of what this run learns: a weight will move by about "
+                f"{moved:.0e}, and a change below {needed:.0e} is rounded away. Load the policy "
+                "with dtype='float32' (--dtype float32), and give any vLLM engine that dtype too. "
+                "A larger lr, more steps or lora= also help."
+            )
 
 
 def _check(policy: TransformersWrapper) -> None:
