@@ -58,8 +58,8 @@ def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
         return a @ b if onto is None else onto.addmm_(a, b)
     out = a.new_empty(len(a), b.shape[1]) if onto is None else onto
     # `numpy()` would fix a storage's size for good, and FSDP frees a weight by resizing it.
-    left, right = (np.from_dlpack(x.detach()) for x in (a, b))
-    current().matmul(left, right, out.numpy(), onto is not None)
+    arrays: list[Any] = [np.from_dlpack(x.detach()) for x in (a, b)]
+    current().matmul(arrays[0], arrays[1], out.numpy(), onto is not None)
     return out
 
 
