@@ -163,7 +163,7 @@ ratios = (now - then)[mask].exp()
 print(f"mean {ratios.mean():.2f}; {(ratios > 2).float().mean():.1%} of the tokens are capped")
 
 _, axes = plt.subplots(figsize=(6, 2.6), layout="constrained")
-axes.hist(ratios.numpy(), bins=50, log=True)
+axes.hist(ratios.numpy(), bins=50, range=(0, max(2.5, ratios.max().item())), log=True)
 axes.axvline(2, color="grey", linestyle="--", label="the cap")
 axes.set(xlabel="π / μ", ylabel="tokens")
 axes.legend(frameon=False)
