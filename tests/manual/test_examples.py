@@ -87,6 +87,8 @@ def given(model_folder, tmp_path, monkeypatch):
 def write_data(path):
     """Pairs or questions, as the name suggests. A held-out file is short, and has other rows."""
     rows = ROWS[-8:] if re.search("test|held", path.name) else ROWS[:-8]
+    if "solved" in path.name:  # These open every prompt.
+        rows = [{"prompt": "What is 1 + 1?", "answer": "2"}]
     if "pairs" in path.name:
         rows = [{"prompt": r["prompt"], "chosen": r["answer"], "rejected": "No."} for r in rows]
     with path.open("w", newline="") as file:
