@@ -11,7 +11,15 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.tiny import tiny_model, tiny_tokenizer
-from tests.views.test_jupyterlab import chromium, folder, open_page, pytestmark, url  # noqa: F401
+from tests.views.test_jupyterlab import (  # noqa: F401
+    chromium,
+    folder,
+    model,
+    open_page,
+    output,
+    pytestmark,
+    url,
+)
 
 
 def cell_with(number, text):
@@ -51,8 +59,8 @@ trainer.callbacks.append(hold)""",
 
 @pytest.fixture(scope="module")
 def lab(chromium, url, folder):  # noqa: F811
-    model = tiny_model(num_hidden_layers=1)
-    for part in (model, tiny_tokenizer()):  # A folder with the model's name is found first.
+    # A folder with the model's name is found first.
+    for part in (tiny_model(num_hidden_layers=1), tiny_tokenizer()):
         part.save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     cells = [nbformat.v4.new_code_cell(source.strip()) for source in CELLS.values()]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
@@ -77,37 +85,48 @@ def start(page, name):
 
 
 def finish(page, name):
+    """Wait for a cell, and return its outputs as JSON.
+
+    JupyterLab paints text some frames after a cell has ended, so the page may still be blank.
+    Check what is shown with ``expect``, which waits, and what is absent in these outputs.
+    """
     page.evaluate("async () => { await window.running }")
-    return cell(page, name).locator(".jp-OutputArea").text_content()
+    return page.evaluate(f"JSON.stringify({model(page, name)}.outputs.toJSON())")
 
 
 def run(page, *names):
-    """Run cells in turn, and return the text of the last one's output."""
+    """Run cells in turn, and return the last one's outputs."""
     for name in names:
         start(page, name)
-        text = finish(page, name)
-        assert "Traceback" not in text, text
-    return text
+        outputs = finish(page, name)
+        assert "Traceback" not in outputs and '"output_type":"error"' not in outputs, outputs
+    return outputs
+
+
+def check_shown(page, name, text):
+    assert text in run(page, name)
+    expect(output(page, name)).to_contain_text(text)
 
 
 def test_the_training_cell_goes_on_after_an_interrupt(lab):
     assert "A new run" not in run(lab, "model", "reward", "trainer")
     run(lab, "hold")
     start(lab, "train")
-    expect(cell(lab, "train").locator(".jp-OutputArea")).to_contain_text("Holding at step 2")
+    expect(output(lab, "train")).to_contain_text("Holding at step 2")
     lab.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
     assert "KeyboardInterrupt" in finish(lab, "train")
+    expect(output(lab, "train")).to_contain_text("KeyboardInterrupt")
 
     assert "A new run" not in run(lab, "note", "train")
     expect(cell(lab, "train").locator(".wb b").first).to_have_text("3 steps")
-    assert "([1, 2, 3], 3, True)" in run(lab, "report")
+    check_shown(lab, "report", "([1, 2, 3], 3, True)")
     # A reader who goes back one cell further is told.
-    assert "A new run begins from a policy that has been trained for 3 steps" in run(lab, "trainer")
+    check_shown(lab, "trainer", "A new run begins from a policy that has been trained for 3 steps")
 
 
 def test_an_exercise_shows_one_verdict(lab):
     for name, words in {"blank": "Not answered", "wrong": "itself", "right": "Right."}.items():
-        assert words in run(lab, name)
+        check_shown(lab, name, words)
         expect(cell(lab, name).locator(".jp-OutputArea-child")).to_have_count(1)
 
 

@@ -289,7 +289,10 @@ def test_the_browser_has_a_tab_for_the_tree(lab):
 
 
 def test_a_tree_grows_to_the_right_and_keeps_its_colours_in_an_untrusted_notebook(lab):
-    root, child = (output(lab, "tree").locator(".tree .node").nth(i).bounding_box() for i in (0, 1))
+    nodes = output(lab, "tree").locator(".tree .node")
+    expect(nodes.nth(1)).to_be_visible()
+    # Both in one call, because the page moves when an output above them is painted.
+    root, child, *_ = nodes.evaluate_all("all => all.map(e => e.getBoundingClientRect().toJSON())")
     assert child["y"] == root["y"] and child["x"] > root["x"] + root["width"]
 
     lab.evaluate(f"{model(lab, 'untrusted')}.trusted = false")
