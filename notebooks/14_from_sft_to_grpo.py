@@ -124,7 +124,7 @@ print("Against SFT:", scores["DPO"].compare(scores["SFT"]))
 # made.
 
 # %%
-reward = wb.RewardModel.from_pretrained(folder.name, name="learned")
+reward = wb.RewardModel.from_pretrained(folder.name, dtype="float32", name="learned")
 fit = wb.RewardTrainer(reward, pairs, eval_pairs=held_out_pairs, lr=5e-5, warmup=4).train(
     REWARD_STEPS, progress=False
 )
