@@ -26,6 +26,7 @@ from hypothesis.stateful import (
 
 import workbench as wb
 from tests.runs.folders import contents, total_in, totals, walk
+from workbench._base.interrupts import handlers_kept
 from workbench.runs.folder import describe
 from workbench.runs.run import step_of_model
 
@@ -221,4 +222,6 @@ def test_no_history_loses_work():
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(History, settings=options)
+    with handlers_kept():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup starts the tests with it ignored.
+        run_state_machine_as_test(History, settings=options)

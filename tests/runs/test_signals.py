@@ -136,3 +136,14 @@ def test_the_callers_own_handler_is_called_between_steps_and_stays(tmp_path, num
 
 if __name__ == "__main__":
     be_stopped(Path(sys.argv[1]), sys.argv[2])
+
+
+@pytest.mark.parametrize("number", STOPS)
+def test_a_signal_that_is_ignored_as_under_nohup_does_not_stop_the_run(tmp_path, number):
+    trainer = make_trainer(out=tmp_path, callbacks=[lambda _: signal.raise_signal(number)])
+    previous = signal.signal(number, signal.SIG_IGN)
+    try:
+        trainer.train(2, progress=False)
+    finally:
+        assert signal.signal(number, previous) == signal.SIG_IGN
+    assert len(trainer.run.metrics) == 2
