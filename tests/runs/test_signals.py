@@ -20,6 +20,7 @@ import workbench as wb
 from tests.tiny import tiny_policy
 from tests.torchrun import torchrun
 from tests.training.setups import letters, make_env, make_trainer, weights
+from workbench._base.interrupts import handlers_kept
 from workbench.distributed import ranks
 from workbench.runs.folder import describe
 
@@ -134,16 +135,15 @@ def test_the_callers_own_handler_is_called_between_steps_and_stays(tmp_path, num
     assert seen == [1, 2] and torch.equal(weights(trainer.policy), weights(whole.policy))
 
 
-if __name__ == "__main__":
-    be_stopped(Path(sys.argv[1]), sys.argv[2])
-
-
 @pytest.mark.parametrize("number", STOPS)
 def test_a_signal_that_is_ignored_as_under_nohup_does_not_stop_the_run(tmp_path, number):
     trainer = make_trainer(out=tmp_path, callbacks=[lambda _: signal.raise_signal(number)])
-    previous = signal.signal(number, signal.SIG_IGN)
-    try:
+    with handlers_kept():
+        signal.signal(number, signal.SIG_IGN)
         trainer.train(2, progress=False)
-    finally:
-        assert signal.signal(number, previous) == signal.SIG_IGN
+        assert signal.getsignal(number) == signal.SIG_IGN
     assert len(trainer.run.metrics) == 2
+
+
+if __name__ == "__main__":
+    be_stopped(Path(sys.argv[1]), sys.argv[2])

@@ -84,12 +84,8 @@ def test_ctrl_c_in_mid_update_waits_for_the_step_unless_it_is_repeated(tmp_path,
             signal.raise_signal(signal.SIGINT)
 
     trainer.optimizer.register_step_post_hook(press)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            trainer.train(5, progress=False)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(5, progress=False)
     assert_resumes(tmp_path, at=kept)
 
 

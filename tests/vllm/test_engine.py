@@ -56,11 +56,9 @@ def test_after_an_interrupt_a_call_returns_only_its_own_results(start, monkeypat
         steps.append(signal.raise_signal(signal.SIGINT))
         return sample(*args)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runner, "sample_tokens", interrupted)
         wrapper.sample([LONG] * 5, [100] * 5)
-    signal.signal(signal.SIGINT, previous)
     assert len(steps) == 1
     assert sampling_gap(wrapper, small_model()) < 1e-3
 
